@@ -1,0 +1,1 @@
+"""A GPU inference compiler and kernel toolkit."""

@@ -1,0 +1,1 @@
+"""What the compiler and the runtimes share: dtypes, extents, targets and programs."""

@@ -1,0 +1,1 @@
+"""Readers that turn model files and shader text into graphs and kernels."""

@@ -1,0 +1,1 @@
+"""Kernel templates, each written once for every target, and their candidate schedules."""

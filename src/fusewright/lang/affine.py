@@ -1,0 +1,279 @@
+"""Index arithmetic: int32 values as affine sums with ranges.
+
+Flattening coordinates and splitting them again, as views and tiles do all the time, leaves no
+division behind, and a bounds check that cannot fail is a constant. Rules that would be wrong if a
+sum wrapped apply only to indices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import gcd
+
+from fusewright.core.dtypes import BOOL, I32, INTEGER_RANGES, U32, U64
+from fusewright.core.extent import Symbolic
+from fusewright.lang import values
+from fusewright.lang.values import Value, const, node
+
+INDEX_MAX = INTEGER_RANGES[I32][1]
+
+
+def terms(x: Value) -> tuple[list[tuple[Value, int]], int]:
+    """`x` as (term, coefficient) pairs and a constant."""
+    if x.op == "sum":
+        return list(zip(x.args, x.data[0], strict=True)), x.data[1]
+    return ([], x.data) if x.op == "const" else ([(x, 1)], 0)
+
+
+def combine(parts: Iterable[tuple[Value, int]], constant: int = 0) -> Value:
+    """The sum of `value * coefficient` over the parts, plus a constant."""
+    total: dict[Value, int] = {}
+    for value, scale in parts:
+        if value.op == "sum":
+            constant += value.data[1] * scale
+            for term, coefficient in zip(value.args, value.data[0], strict=True):
+                total[term] = total.get(term, 0) + coefficient * scale
+        elif value.op == "const":
+            constant += value.data * scale
+        else:
+            total[value] = total.get(value, 0) + scale
+    for term, coefficient in total.items():
+        if term.op == "mod" and coefficient and term.args[1].op == "const":
+            whole, size = term.args
+            quotient = divide(whole, size)
+            if total.get(quotient) == coefficient * size.data:  # x // n * n + x % n is x.
+                rest = [p for p in total.items() if p[0] is not term and p[0] is not quotient]
+                return combine([*rest, (whole, coefficient)], constant)
+    kept = [(term, _wrap(coefficient)) for term, coefficient in total.items() if _wrap(coefficient)]
+    constant = _wrap(constant)
+    if not kept:
+        return const(constant, I32)
+    if len(kept) == 1 and kept[0][1] == 1 and not constant:
+        return kept[0][0]
+    kept.sort(key=lambda pair: (-abs(pair[1]), pair[0].rank))
+    low = high = constant
+    for term, coefficient in kept:
+        low += coefficient * (term.low if coefficient > 0 else term.high)
+        high += coefficient * (term.high if coefficient > 0 else term.low)
+    args, coefficients = zip(*kept, strict=True)
+    return node("sum", I32, values.common_width(args), args, (coefficients, constant), (low, high))
+
+
+def _wrap(number: int) -> int:
+    return (number + 0x80000000) % 0x100000000 - 0x80000000
+
+
+def from_extent(extent: Symbolic) -> Value:
+    parts = []
+    for monomial, coefficient in extent.terms.items():
+        if monomial:
+            factor = Symbolic({monomial: 1})
+            bounds = (0, INDEX_MAX) if factor >= 0 else (-INDEX_MAX, -1)
+            parts.append((node("extent", I32, 1, (), factor, bounds), coefficient))
+    return combine(parts, extent.terms.get((), 0))
+
+
+def known_factor(x: Value) -> int:
+    """The largest number known to divide `x`; 0 if `x` is zero."""
+    pairs, factor = terms(x)
+    for term, coefficient in pairs:
+        factor = gcd(factor, coefficient * _own_factor(term))
+    return factor
+
+
+def _own_factor(term: Value) -> int:
+    if term.op == "mul":
+        return known_factor(term.args[0]) * known_factor(term.args[1])
+    if term.op in ("min", "max", "mod", "select"):
+        return gcd(known_factor(term.args[-2]), known_factor(term.args[-1]))
+    if term.op in ("xor", "or"):
+        shared = gcd(known_factor(term.args[0]), known_factor(term.args[1]))
+        return shared & -shared
+    return known_factor(term.args[0]) if term.op == "assume" else 1
+
+
+def first_lane(index: Value) -> Value | None:
+    """Where a vector of indices starts, if its lanes are consecutive."""
+    start = index - values.iota(index.width)
+    return start if start.width == 1 else None
+
+
+def simplify(op: str, args: Sequence[Value]) -> Value | None:
+    a, b = args[0], args[-1]
+    match op:
+        case "add":
+            return combine(((a, 1), (b, 1)))
+        case "sub":
+            return combine(((a, 1), (b, -1)))
+        case "neg":
+            return combine(((a, -1),))
+        case "fma":
+            return a * args[1] + b
+        case "mul":
+            return _multiply(a, b)
+        case "shl" if b.op == "const" and a.is_index:
+            return combine(((a, 1 << b.data),))
+        case "shr" if b.op == "const" and a.is_index and a.low >= 0 and b.data < 31:
+            return divide(a, const(1 << b.data))
+        case "abs" if a.low >= 0:
+            return a
+        case "min" | "max" if a.high <= b.low or b.high <= a.low:
+            return a if (a.high <= b.low) == (op == "min") else b
+        case "lt" | "le" if a.is_index and b.is_index:
+            return _is_negative(combine(((a, 1), (b, -1)), -1 if op == "le" else 0))
+        case "lt" if a.high < b.low or a.low >= b.high:
+            return const(a.high < b.low)
+        case "le" if a.high <= b.low or a.low > b.high:
+            return const(a.high <= b.low)
+        case "eq" | "ne" if a is b or a.high < b.low or b.high < a.low:
+            return const((a is b) == (op == "eq"))
+    return None
+
+
+def _multiply(a: Value, b: Value) -> Value | None:
+    if a.op == "const" or b.op == "const":
+        return combine(((b, a.data) if a.op == "const" else (a, b.data),))
+    if not (a.is_index and b.is_index) or (a.op != "sum" and b.op != "sum"):
+        return None
+    # Distributing over run-time strides keeps lane numbers and constant offsets visible.
+    whole, other = (a, b) if a.op == "sum" else (b, a)
+    pairs, constant = terms(whole)
+    return combine([*((term * other, scale) for term, scale in pairs), (other, constant)])
+
+
+def _is_negative(x: Value) -> Value:
+    if x.high < 0 or x.low >= 0:
+        return const(x.high < 0)
+    pairs, constant = terms(x)
+    # Terms too small to cross a multiple of the others' common factor do not matter.
+    factor = 0
+    for count, (_, coefficient) in enumerate(pairs[:-1], 1):
+        factor = gcd(factor, coefficient)
+        if factor == 1:
+            break
+        small = combine(pairs[count:], constant)
+        if small.low // factor == small.high // factor:
+            large = [(term, coefficient // factor) for term, coefficient in pairs[:count]]
+            return _is_negative(combine(large, small.low // factor))
+    if pairs[0][1] < 0:
+        left, right = const(constant, I32), combine((term, -scale) for term, scale in pairs)
+    else:
+        left, right = combine(pairs), const(-constant, I32)
+    return node("lt", BOOL, x.width, (left, right))
+
+
+def bounds(op: str, args: Sequence[Value]) -> tuple[int, int] | None:
+    a, b = args[0], args[-1]
+    match op:
+        case "min":
+            return min(a.low, b.low), min(a.high, b.high)
+        case "max":
+            return max(a.low, b.low), max(a.high, b.high)
+        case "mul":
+            corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+            return min(corners), max(corners)
+        case "abs":
+            return 0, max(-a.low, a.high)
+        case "and" if a.low >= 0 or b.low >= 0:
+            return 0, min(x.high for x in args if x.low >= 0)
+        case "or" | "xor" if a.low >= 0 and b.low >= 0:
+            return 0, (1 << max(a.high, b.high).bit_length()) - 1
+        case "shr" if b.op == "const":
+            return a.low >> b.data, a.high >> b.data
+        case "div":
+            return max(a.low, 0) // max(b.high, 1), max(a.high, 0) // max(b.low, 1)
+        case "mod":
+            return 0, max(min(a.high, b.high - 1), 0)
+    return None
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    """Python's `//`. An integer divided by zero is zero."""
+    if a.dtype.kind == "f":
+        return values.apply("floor", values.apply("quotient", a, b))
+    if a.dtype == I32 and a.is_index and b.is_index and b.low >= 0:
+        if a.low >= 0:
+            return divide(a, b)
+        if b.op == "const" and b.data and a.low > -(1 << 30) and a.high < 1 << 30:
+            lift = -(a.low // b.data)
+            return combine([(divide(a + lift * b.data, b), 1)], -lift)
+    quotient = truncate_divide(a, b)
+    if a.low >= 0 and b.low >= 0:
+        return quotient
+    inexact = (quotient * b != a) & (b != 0)
+    return quotient - values.cast(inexact & ((a ^ b) < 0), a.dtype)
+
+
+def floor_remainder(a: Value, b: Value) -> Value:
+    """Python's `%`."""
+    if a.dtype.kind == "f":
+        rest = values.apply("mod", a, b)
+        return values.select((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    if a.dtype == I32 and a.is_index and b.is_index and a.low >= 0 and b.low >= 0:
+        return remainder(a, b)
+    return a - floor_divide(a, b) * b
+
+
+def truncate_divide(a: Value, b: Value) -> Value:
+    """C's integer `/`, through unsigned division, the one kind that every driver gets right."""
+    unsigned = U32 if a.dtype.itemsize == 4 else U64
+    top, bottom = (values.cast(abs(x) if x.low < 0 else x, unsigned) for x in (a, b))
+    size = values.cast(values.apply("div", top, values.apply("max", bottom, 1)), a.dtype)
+    signed = size if a.low >= 0 and b.low >= 0 else values.select((a ^ b) < 0, -size, size)
+    return values.select(b == 0, 0, signed)
+
+
+def _split(x: Value, divisor: int) -> tuple[Value, Value]:
+    """`x` as `whole * divisor + rest`, with the rest known not to be negative."""
+    pairs, constant = terms(x)
+    rest = combine((p for p in pairs if p[1] % divisor), constant % divisor)
+    if rest.low < 0 or not x.is_index:
+        return const(0), x
+    exact = ((term, scale // divisor) for term, scale in pairs if scale % divisor == 0)
+    return combine(exact, constant // divisor), rest
+
+
+def _factor_out(x: Value, divisor: int) -> tuple[int, Value, Value] | None:
+    """`x` as `large * factor + small`, where the factor divides `divisor` and exceeds `small`."""
+    if x.op == "sum" and x.is_index:
+        for factor in sorted({gcd(scale, divisor) for scale in x.data[0]} - {1}, reverse=True):
+            large, small = _split(x, factor)
+            if small.high < factor < divisor and large.low >= 0:
+                return factor, large, small
+    return None
+
+
+def divide(a: Value, b: Value) -> Value:
+    """`a // b` for int32 operands that are not negative."""
+    if b.op != "const" or b.data == 0:
+        return _opaque("div", a, b)
+    whole, rest = _split(a, b.data)
+    if 0 <= rest.low // b.data == rest.high // b.data:
+        return whole + rest.low // int(b.data)
+    if found := _factor_out(rest, b.data):
+        return whole + divide(found[1], const(b.data // found[0]))
+    if rest.op == "div" and rest.args[1].op == "const" and rest.args[1].data * b.data <= INDEX_MAX:
+        return whole + divide(rest.args[0], rest.args[1] * b)
+    if rest.op == "mod" and rest.args[1].op == "const" and rest.args[1].data % b.data == 0:
+        return whole + remainder(divide(rest.args[0], b), const(rest.args[1].data // b.data))
+    return whole + _opaque("div", rest, b)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    """`a % b` for int32 operands that are not negative."""
+    if b.op != "const" or b.data == 0:
+        return _opaque("mod", a, b)
+    rest = _split(a, b.data)[1]
+    if 0 <= rest.low // b.data == rest.high // b.data:
+        return combine([(rest, 1)], -(rest.low // b.data) * b.data)
+    if found := _factor_out(rest, b.data):
+        factor, large, small = found
+        return remainder(large, const(b.data // factor)) * factor + small
+    if rest.op == "mod" and rest.args[1].op == "const" and rest.args[1].data % b.data == 0:
+        return remainder(rest.args[0], b)
+    return _opaque("mod", rest, b)
+
+
+def _opaque(op: str, a: Value, b: Value) -> Value:
+    b = values.apply("max", b, 1)
+    return node(op, I32, values.common_width((a, b)), (a, b), None, bounds(op, (a, b)))

@@ -1,0 +1,67 @@
+"""Fixtures: `device` runs a test on every device, and `corpus` finds real models."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from fusewright.core.errors import DeviceError
+from fusewright.runtimes import open_device
+
+DEVICES = ["numpy", "cpu", "gles", "opencl", "webgpu", "metal", "cuda"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", default=",".join(DEVICES), help="comma-separated devices to test")
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail where a driver or file is absent"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("--devices").split(",")
+    if "device_name" in metafunc.fixturenames:
+        metafunc.parametrize("device_name", chosen)
+    if "runtime_name" in metafunc.fixturenames:
+        metafunc.parametrize("runtime_name", [name for name in chosen if name != "numpy"])
+
+
+@pytest.fixture(scope="session")
+def missing(request):
+    """Call with a reason to skip for want of a driver, tool or file that CI installs."""
+    return pytest.fail if request.config.getoption("--no-skips") else pytest.skip
+
+
+def require_device(name, missing):
+    if name != "numpy":
+        try:
+            open_device(name)
+        except DeviceError as error:
+            # No CI machine has an NVIDIA card; the interpreter checks the CUDA schedules instead.
+            (pytest.skip if name.startswith("cuda") else missing)(str(error))
+    return name
+
+
+@pytest.fixture
+def device(device_name, missing):
+    """The name of each device in turn."""
+    return require_device(device_name, missing)
+
+
+@pytest.fixture
+def runtime(runtime_name, missing):
+    """Each opened `runtimes.Device` in turn."""
+    return open_device(require_device(runtime_name, missing))
+
+
+@pytest.fixture(scope="session")
+def corpus(missing):
+    """Maps a file's name to its path in the corpus folder."""
+    folder = Path(os.environ.get("FUSEWRIGHT_CORPUS", Path(__file__).parent.parent / ".corpus"))
+
+    def find(name):
+        if not (folder / name).exists():
+            missing(f"{name} is not in the corpus folder, {folder}")
+        return folder / name
+
+    return find
