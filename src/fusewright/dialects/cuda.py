@@ -1,0 +1,215 @@
+"""CUDA C++ that NVRTC compiles without headers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from fusewright.core.dtypes import BOOL, F32, F64, I32, I64, U8, U16, U32, U64, DType
+from fusewright.core.nvidia import nvidia_target
+from fusewright.dialects.printer import Printer, bare
+from fusewright.lang.ir import Memory, Statement
+from fusewright.lang.values import TRUE, Value
+
+TARGET = nvidia_target()
+
+_BITS = {
+    (U32, F32): "__uint_as_float", (I32, F32): "__int_as_float",
+    (F32, U32): "__float_as_uint", (F32, I32): "__float_as_int",
+    (U64, F64): "__longlong_as_double", (I64, F64): "__longlong_as_double",
+    (F64, U64): "(ulonglong)__double_as_longlong", (F64, I64): "__double_as_longlong",
+}  # fmt: skip
+_MMA = {
+    "m16n8k16_f16": "m16n8k16.row.col.f32.f16.f16.f32",
+    "m16n8k8_tf32": "m16n8k8.row.col.f32.tf32.tf32.f32",
+    "m16n8k32_s8": "m16n8k32.row.col.s32.s8.s8.s32",
+}
+_LIBRARY = (
+    "floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2",
+    "log1p", "sin", "cos", "tanh", "erf",
+)  # fmt: skip
+_INLINE = "__device__ __forceinline__"
+
+
+def _instruction(name: str, ptx: str, arity: int) -> tuple[str, str]:
+    names = "ab"[:arity]
+    return name, (
+        f"{_INLINE} float {name}({', '.join(f'float {x}' for x in names)}) {{ float r; "
+        f'asm("{ptx} {_slots(0, arity + 1)};" : "=f"(r) : {_bound("f", names)}); return r; }}'
+    )
+
+
+def _slots(first: int, count: int) -> str:
+    return ", ".join(f"%{first + i}" for i in range(count))
+
+
+def _bound(constraint: str, texts: Sequence[str]) -> str:
+    return ", ".join(f'"{constraint}"({bare(text)})' for text in texts)
+
+
+def _register(dtype: DType) -> str:
+    return "f" if dtype == F32 else "r"
+
+
+class CudaPrinter(Printer):
+    TYPES: ClassVar = {**Printer.TYPES, I64: "longlong", U64: "ulonglong"}
+    SUFFIXES: ClassVar = {**Printer.SUFFIXES, I64: "ll", U64: "ull"}
+    OPS: ClassVar = {
+        **Printer.OPS,
+        **{f"{op}.float32": f"{op}f({{0}})" for op in _LIBRARY},
+        **{f"{op}.float64": f"{op}({{0}})" for op in _LIBRARY},
+        # NVRTC runs with contraction off, so that constant sizes do not change the rounding.
+        "fma.float32": "fmaf({0}, {1}, {2})", "fma.float64": "fma({0}, {1}, {2})",
+        "div.float32": "fw_div({0}, {1})", "quotient": "({0} / {1})",
+        "mod.float32": "fmodf({0}, {1})", "mod.float64": "fmod({0}, {1})",
+        "abs.float32": "fabsf({0})", "abs.float64": "fabs({0})", "abs.i": "abs({0})",
+        "min": "min({0}, {1})", "max": "max({0}, {1})",
+        "min.f": "({0} < {1} || {0} != {0} ? {0} : {1})",
+        "max.f": "({0} > {1} || {0} != {0} ? {0} : {1})",
+        "min.float32": "fw_min({0}, {1})", "max.float32": "fw_max({0}, {1})",
+        "mulhi.i": "__mulhi({0}, {1})", "mulhi.u": "__umulhi({0}, {1})",
+        "dot4": "fw_dot4({0}, {1}, {2})", "clz": "{T}(__clz({0}))",
+        "pow.float32": "powf({0}, {1})", "pow.float64": "pow({0}, {1})",
+        "atan2.float32": "atan2f({0}, {1})", "atan2.float64": "atan2({0}, {1})",
+        "sigmoid.float32": "fw_rcp(1.0f + fw_exp2({0} * -1.442695041f))",
+        "sigmoid.float64": "(1.0 / (1.0 + exp(-{0})))",
+        "isnan": "({0} != {0})",
+        "pack_half": "fw_pack({0}, {1})", "unpack_half": "fw_unpack{data}({0})",
+    }  # fmt: skip
+    HELPERS: ClassVar = dict(
+        (
+            _instruction("fw_div", "div.full.f32", 2),
+            _instruction("fw_rcp", "rcp.approx.ftz.f32", 1),
+            _instruction("fw_exp2", "ex2.approx.ftz.f32", 1),
+            _instruction("fw_min", "min.NaN.f32", 2),
+            _instruction("fw_max", "max.NaN.f32", 2),
+        ),
+        fw_dot4=f"{_INLINE} int fw_dot4(int a, int b, int c) {{ "
+        'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }',
+        fw_pack=f"{_INLINE} uint fw_pack(float a, float b) {{ uint r; "
+        'asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b)); return r; }',
+        **{
+            f"fw_unpack{lane}": f"{_INLINE} float fw_unpack{lane}(uint a) {{ float r; "
+            f'asm("{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, %1; cvt.f32.f16 %0, h{lane}; }}" '
+            ': "=f"(r) : "r"(a)); return r; }'
+            for lane in (0, 1)
+        },
+    )
+    BUILTINS: ClassVar = {
+        f"{name}_{axis}": f"{builtin}.{axis}"
+        for name, builtin in (("thread", "threadIdx"), ("workgroup", "blockIdx"))
+        for axis in "xyz"
+    }
+    ATOMICS: ClassVar = {
+        **{
+            kind: f"atomic{kind.title()}(&{{element}}, {{value}})"
+            for kind in ("add", "min", "max", "and", "or", "xor")
+        },
+        "exchange": "atomicExch(&{element}, {value})",
+        "compare_exchange": "atomicCAS(&{element}, {expected}, {value})",
+    }
+    SHUFFLES: ClassVar = {
+        "xor": "__shfl_xor_sync(~0u, {0}, {1})",
+        "index": "__shfl_sync(~0u, {0}, {1})",
+    }
+    BARRIER = "__syncthreads();"
+
+    def source(self, body: str, comment: str) -> str:
+        parameters = [
+            f"{self.pointer_type(memory, 'char')} {self.names[memory]}" for memory in self.arguments
+        ]
+        parameters += [f"{self.type_name(x.dtype)} {name}" for x, name in self.scalars.items()]
+        storage = ["extern __shared__ __align__(1024) char shared[];"] if self.shared else []
+        offset = 0
+        for memory in self.shared:
+            storage.append(f"char* const {self.names[memory]} = shared + {offset};")
+            offset += self.size(memory)
+        storage += [f"__align__(16) char {self.names[x]}[{self.size(x)}];" for x in self.locals]
+        x, y, z = self.function.workgroup
+        helpers = self.helpers(body)
+        if not self.target.atoms:  # Cards before sm_80 lack these forms.
+            for name, older in _BEFORE_SM80.items():
+                helpers = helpers.replace(self.HELPERS[name], older)
+        return (
+            f"{comment}typedef unsigned char uchar;\ntypedef unsigned short ushort;\n"
+            "typedef unsigned int uint;\ntypedef long long longlong;\n"
+            f"typedef unsigned long long ulonglong;\n{helpers}\n"
+            f'extern "C" __global__ void __launch_bounds__({x * y * z}) {self.name}(\n'
+            + ",\n".join(f"    {parameter}" for parameter in parameters)
+            + ")\n{\n"
+            + "".join(f"    {line}\n" for line in storage)
+            + f"{body}\n}}\n"
+        )
+
+    def reinterpret(self, text: str, source: DType, dtype: DType) -> str:
+        return f"{_BITS.get((source, dtype)) or self.type_name(dtype)}({bare(text)})"
+
+    def vector(self, dtype: DType, parts: Sequence[str]) -> str:
+        return f"make_{super().vector(dtype, parts)}"
+
+    def loop_header(self, counter: str, stop: str, unroll: int) -> str:
+        if unroll:
+            self.line(f"#pragma unroll {unroll}")
+        return super().loop_header(counter, stop, unroll)
+
+    def emit_wait(self, statement: Statement) -> None:
+        self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
+        self.line('asm volatile("griddepcontrol.launch_dependents;");')
+
+    def emit_load(self, statement: Statement) -> None:
+        """Global loads are PTX: predicated rather than branched over, and left in their order.
+
+        Only constants take the non-coherent path, which ptxas is free to move above the wait.
+        """
+        memory: Memory = statement.subject
+        if not memory.is_argument:
+            super().emit_load(statement)
+            return
+        results, (index, mask, *fills) = statement.results, statement.operands
+        dtype, count = results[0].dtype, len(results)
+        address = self.address(memory, index, {1: U8, 2: U16}.get(statement.data, dtype))
+        kind = "f32" if dtype == F32 else f"u{8 * statement.data}"
+        load = "ld.global.nc" if memory.space == "constant" else "ld.global"
+        if count > 1:
+            load += f".v{count}.{kind} {{{_slots(0, count)}}}, [%{count}];"
+        else:
+            load += f".{kind} %0, [%1];"
+        inputs = _bound("l", [address])
+        names = [self.fresh() for _ in results]
+        if mask is TRUE:
+            self.line(f"{self.type_name(dtype)} {', '.join(names)};")
+        else:
+            load = f"{{ .reg .pred p; setp.ne.s32 p, %{count + 1}, 0; @p {load} }}"
+            inputs += ", " + _bound("r", [self.convert(self.text(mask), BOOL, I32)])
+            pairs = [f"{name} = {self.text(x)}" for name, x in zip(names, fills, strict=True)]
+            self.line(f"{self.type_name(dtype)} {', '.join(pairs)};")
+        outputs = _bound(("=" if mask is TRUE else "+") + _register(dtype), names)
+        clobber = ' : "memory"' if memory in self.usage.written else ""
+        self.line(f'asm volatile("{load}" : {outputs} : {inputs}{clobber});')
+        self.texts.update(zip(results, names, strict=True))
+
+    def emit_mma(self, statement: Statement) -> None:
+        results, operands = statement.results, statement.operands
+        factors = [self._word(value) for value in operands[:6]]
+        totals = [self.declare(self.text(value), value.dtype) for value in operands[6:]]
+        self.line(
+            f'asm("mma.sync.aligned.{_MMA[statement.data.name]} {{{_slots(0, 4)}}}, '
+            f'{{{_slots(4, 4)}}}, {{{_slots(8, 2)}}}, {{{_slots(0, 4)}}};" '
+            f": {_bound('+' + _register(results[0].dtype), totals)} : {_bound('r', factors)});"
+        )
+        self.texts.update(zip(results, totals, strict=True))
+
+    def _word(self, value: Value) -> str:
+        text = self.text(value)
+        return self.reinterpret(text, F32, U32) if value.dtype == F32 else text
+
+
+_BEFORE_SM80 = {
+    "fw_min": f"{_INLINE} float fw_min(float a, float b) {{ return a < b || a != a ? a : b; }}",
+    "fw_max": f"{_INLINE} float fw_max(float a, float b) {{ return a > b || a != a ? a : b; }}",
+    "fw_pack": f"{_INLINE} uint fw_pack(float a, float b) {{ uint r; "
+    'asm("{ .reg .b16 h0, h1; cvt.rn.f16.f32 h0, %1; cvt.rn.f16.f32 h1, %2; '
+    'mov.b32 %0, {h0, h1}; }" : "=r"(r) : "f"(a), "f"(b)); return r; }',
+}
+
+PRINTER = CudaPrinter
