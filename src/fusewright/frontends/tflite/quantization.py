@@ -1,0 +1,97 @@
+"""Quantised tensors, and their conversion to and from real numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.core.dtypes import F32, I32, INTEGER_RANGES, DType, HostArray
+from fusewright.core.errors import ModelError, UnsupportedError
+from fusewright.frontends.tflite.structure import Quantization, TensorInfo
+from fusewright.graph import ops
+from fusewright.graph.tensor import Tensor
+from fusewright.lang import maths
+from fusewright.lang.values import Value, cast
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An operand as the file stores it, which may be quantised."""
+
+    tensor: Tensor
+    info: TensorInfo
+
+    @property
+    def scale(self) -> float:
+        return parameters(self.info)[0]
+
+    @property
+    def zero_point(self) -> int:
+        return parameters(self.info)[1]
+
+    def per_channel(self, axis: int) -> tuple[HostArray, HostArray]:
+        """Scales and zero points: one for each index of `axis`, or one for all."""
+        found = _checked(self.info)
+        if len(found.scales) > 1 and found.axis != axis % self.tensor.ndim:
+            raise UnsupportedError(f"{self.info.key!r} is not quantised along its output channels")
+        return found.scales, found.zero_points.astype(I32)
+
+
+def _checked(info: TensorInfo) -> Quantization:
+    found = info.quantization
+    if found is None or info.dtype.kind not in "iu":
+        raise ModelError(f"tensor {info.key!r} should be quantised")
+    least, most = INTEGER_RANGES[info.dtype]
+    if not (0 <= found.scales.min() <= found.scales.max() < np.inf):
+        raise ModelError(f"tensor {info.key!r} has a negative or infinite scale")
+    if found.zero_points.min() < least or found.zero_points.max() > most:
+        raise ModelError(f"tensor {info.key!r} has a zero point outside {info.dtype}")
+    return found
+
+
+def parameters(info: TensorInfo) -> tuple[float, int]:
+    """The scale and zero point of a tensor that must have one of each."""
+    found = _checked(info)
+    if len(found.scales) > 1:
+        raise UnsupportedError(f"tensor {info.key!r} cannot be quantised per channel here")
+    if found.scale == 0:
+        raise ModelError(f"tensor {info.key!r} has a scale of zero")
+    return found.scale, found.zero_point
+
+
+def _broadcastable(info: TensorInfo, rank: int) -> tuple[HostArray, HostArray]:
+    found = _checked(info)
+    shape = [-1, *[1] * (rank - 1 - found.axis)] if len(found.scales) > 1 else []
+    return found.scales.reshape(shape), uniform(found.zero_points.astype(I32).reshape(shape))
+
+
+def uniform(values: HostArray) -> HostArray:
+    """One number if all are equal, which then becomes a literal in the kernel."""
+    return (
+        np.asarray(values.flat[0]) if values.size and (values == values.flat[0]).all() else values
+    )
+
+
+def dequantize(x: Tensor, info: TensorInfo) -> Tensor:
+    return ops.elementwise(
+        lambda v, scale, zero: cast(v - zero, F32) * scale, x, *_broadcastable(info, x.ndim)
+    )
+
+
+def quantize(x: Tensor, info: TensorInfo) -> Tensor:
+    least, most = limits(info)
+
+    def formula(v: Value, scale: Value, zero: Value) -> Value:
+        # Clamping first keeps the conversion to an integer defined.
+        steps = maths.clamp(maths.exact_divide(v, scale), least - most - 1.0, most - least + 1.0)
+        return maths.clamp(cast(maths.round_half_away(steps), I32) + zero, least, most)
+
+    return ops.elementwise(formula, x, *_broadcastable(info, x.ndim), dtype=info.dtype)
+
+
+def limits(info: TensorInfo) -> tuple[int, int]:
+    dtype: DType = info.dtype
+    return {"INT4": (-8, 7), "UINT4": (0, 15), "INT2": (-2, 1)}.get(
+        info.type, INTEGER_RANGES[dtype]
+    )

@@ -1,0 +1,188 @@
+"""The table of operators. An operator is a function whose signature is its schema.
+
+Positional parameters are the node's inputs, converted as their annotations say:
+
+    Tensor    its values; a quantised operand arrives as real numbers
+    Stored    the operand as stored, with its quantisation
+    Ints      a list of integers, which must be known while tracing
+    int       one such integer
+
+Keyword parameters are the fields of the node's options, under the schema's names, or `node` for the
+node itself. A float result is quantised if the node's output is.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from fusewright.core.errors import Error, ModelError, UnsupportedError
+from fusewright.frontends.tflite.quantization import Stored, dequantize, quantize
+from fusewright.frontends.tflite.structure import Node, TensorInfo
+from fusewright.graph import ops
+from fusewright.graph import primitives as p
+from fusewright.graph.tensor import Tensor
+
+Ints: TypeAlias = list[int]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule that `moves` only selects and arranges elements.
+
+    It sees quantised operands as they are stored, and is run on each part of complex ones.
+    """
+
+    function: Callable[..., Any]
+    moves: bool = False
+    takes_complex: bool = False
+
+    @cached_property
+    def parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+    @cached_property
+    def operands(self) -> list[inspect.Parameter]:
+        return [each for each in self.parameters if each.kind is not each.KEYWORD_ONLY]
+
+    def operand(self, position: int) -> inspect.Parameter:
+        return self.operands[min(position, len(self.operands) - 1)]
+
+
+RULES: dict[str, Rule] = {}
+# These take over where an operand and the output are quantised.
+INTEGER_RULES: dict[str, Rule] = {}
+
+
+def lowers(*kinds: str, integer: bool = False, **traits: bool) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        (INTEGER_RULES if integer else RULES).update(dict.fromkeys(kinds, Rule(function, **traits)))
+        return function
+
+    return register
+
+
+def bind(node: Node) -> Callable[[Sequence[Tensor | None]], list[Tensor]]:
+    """Check a node against its schema, read its options, and return what lowers it."""
+    rule = RULES[node.kind]
+    if node.outputs and node.output.is_quantized and any(i and i.is_quantized for i in node.inputs):
+        rule = INTEGER_RULES.get(node.kind, rule)
+    _check_operands(rule, node)
+    options = read_options(rule.parameters, node)
+
+    def lower(inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        try:
+            results = _apply(rule, node, inputs, options)
+        except Error:
+            raise
+        except (ArithmeticError, IndexError, ValueError) as error:
+            # Rules unpack shapes and index lists freely; a wrong rank or length ends up here.
+            raise ModelError(f"the operands or options are invalid ({error})") from error
+        if len(results) < len(node.outputs):
+            raise ModelError(f"{len(node.outputs)} outputs are declared for {len(results)} results")
+        return [*map(_as_declared, results, node.outputs), *results[len(node.outputs) :]]
+
+    return lower
+
+
+def _check_operands(rule: Rule, node: Node) -> None:
+    where = f"{node.kind} (operator {node.index})"
+    variadic = any(each.kind is each.VAR_POSITIONAL for each in rule.operands)
+    if len(node.inputs) > len(rule.operands) and not variadic:
+        raise ModelError(f"{where} takes {len(rule.operands)} inputs, not {len(node.inputs)}")
+    if not node.outputs:
+        raise ModelError(f"{where} has no output")
+    for position in range(max(len(node.inputs), len(rule.operands))):
+        parameter = rule.operand(position)
+        absent = position >= len(node.inputs) or node.inputs[position] is None
+        if absent and "None" not in str(parameter.annotation):
+            raise ModelError(f"{where} lacks its input '{parameter.name}'")
+    uses_complex = any(info and info.is_complex for info in (*node.inputs, *node.outputs))
+    if uses_complex and not (rule.moves or rule.takes_complex):
+        raise UnsupportedError(f"{where} does not support complex numbers")
+
+
+def read_options(parameters: Sequence[inspect.Parameter], node: Node) -> dict[str, Any]:
+    """A node without options gets the parameters' defaults, or else zeros, as in LiteRT."""
+    options: dict[str, Any] = {}
+    for parameter in parameters:
+        name = parameter.name
+        if name == "node":
+            options[name] = node
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            field = name.title().replace("_", "")
+            if hasattr(node.table, field + "AsNumpy"):
+                vector = getattr(node.table, field + "AsNumpy")()
+                options[name] = vector.tolist() if isinstance(vector, np.ndarray) else []
+            elif hasattr(node.table, field):
+                options[name] = getattr(node.table, field)()
+            elif parameter.default is parameter.empty:
+                options[name] = 0
+    return options
+
+
+def _apply(
+    rule: Rule, node: Node, inputs: Sequence[Tensor | None], options: Mapping[str, Any]
+) -> list[Tensor]:
+    def call(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+        arguments = [
+            _argument(rule, position, tensor, info) if tensor is not None and info else None
+            for position, (tensor, info) in enumerate(zip(tensors, node.inputs, strict=True))
+        ]
+        arguments += [None] * (len(rule.operands) - len(arguments))
+        results = rule.function(*arguments, **options)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+    if not rule.moves or not any(info and info.is_complex for info in node.inputs):
+        return call(inputs)
+    pairs = [
+        complex_parts(tensor) if tensor is not None and info and info.is_complex else (tensor,) * 2
+        for tensor, info in zip(inputs, node.inputs, strict=True)
+    ]
+    real, imaginary = (call(tensors) for tensors in zip(*pairs, strict=True))
+    return list(map(make_complex, real, imaginary)) if node.output.is_complex else real
+
+
+def _argument(rule: Rule, position: int, tensor: Tensor, info: TensorInfo) -> Any:
+    match str(rule.operand(position).annotation).removesuffix(" | None"):
+        case "Stored":
+            return Stored(tensor, info)
+        case "Ints":
+            return _integers(tensor)
+        case "int":
+            [number] = _integers(tensor)
+            return number
+    return dequantize(tensor, info) if info.is_quantized and not rule.moves else tensor
+
+
+def _integers(tensor: Tensor) -> Ints:
+    if tensor.dtype.kind not in "iu":
+        raise ModelError(f"a shape, axis or count must be an integer, not {tensor.dtype}")
+    numbers: Ints = tensor.known().ravel().tolist()
+    return numbers
+
+
+def _as_declared(result: Tensor, info: TensorInfo) -> Tensor:
+    if info.is_quantized and result.dtype.kind == "f":
+        return quantize(result, info)
+    if result.dtype.kind.replace("u", "i") != info.dtype.kind.replace("u", "i"):
+        raise ModelError(f"the result is {result.dtype}, but {info.key!r} is {info.type}")
+    return result if result.dtype == info.dtype else ops.astype(result, info.dtype)
+
+
+def make_complex(real: Tensor, imaginary: Tensor) -> Tensor:
+    return ops.stack([real, imaginary], -1)
+
+
+def complex_parts(z: Tensor) -> tuple[Tensor, Tensor]:
+    """This undoes `make_complex`, so that a part which nothing uses is never computed."""
+    if isinstance(z.op, p.Concat) and z.op.axis == z.ndim - 1:
+        real, imaginary = (ops.squeeze(part, -1) for part in z.inputs)
+        return real, imaginary
+    return z[..., 0], z[..., 1]
