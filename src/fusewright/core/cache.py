@@ -1,10 +1,21 @@
-"""The disk cache: bytes under a key. It is disposable, so its failures cost only time."""
+"""The disk cache: bytes under a key. It is disposable, so its failures cost only time.
+
+Entries become running code, so a folder that another user could write to is not used.
+"""
 
 import hashlib
 import os
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 2 << 30
+_ENTRY = re.compile(r"[0-9a-f]{64}(\.\w+)?")  # With a suffix: an unfinished write.
+_SWEEP_EVERY = 16 << 20
+
+_unswept = _SWEEP_EVERY  # A process's first write sweeps.
 
 
 def folder() -> Path:
@@ -15,27 +26,75 @@ def folder() -> Path:
     return platformdirs.user_cache_path("fusewright")
 
 
-def key(*parts: str | bytes) -> str:
+def key(*parts: Any) -> str:
+    """Of strings and bytes-like objects."""
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(hashlib.sha256(data).digest())
     return digest.hexdigest()
 
 
 def read(key: str) -> bytes | None:
     """The entry, or None if it is absent or damaged."""
     try:
-        stored = (folder() / key).read_bytes()
+        path = _private_folder() / key
+        with path.open("rb", buffering=0) as file:
+            checksum, data = file.read(32), file.readall()
     except OSError:
         return None
-    checksum, data = stored[:32], stored[32:]
-    return data if hashlib.sha256(data).digest() == checksum else None
+    if _checksum(key, data) != checksum:
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return data
 
 
 def write(key: str, data: bytes) -> None:
+    global _unswept
+    if len(data) > MAX_BYTES // 2:
+        return
     with suppress(OSError):
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder()) as scratch:
-            draft = Path(scratch, key)
-            draft.write_bytes(hashlib.sha256(data).digest() + data)
-            draft.replace(folder() / key)
+        entries = _private_folder()
+        descriptor, draft = tempfile.mkstemp(prefix=f"{key}.", dir=entries)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines([_checksum(key, data), data])
+            os.replace(draft, entries / key)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        _unswept += len(data)
+        if _unswept >= _SWEEP_EVERY:
+            _unswept = 0
+            _sweep(entries)
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(data)
+    return digest.digest()
+
+
+def _private_folder() -> Path:
+    """A folder of this user's own, so that several users can name the same cache folder."""
+    user = os.getuid() if hasattr(os, "getuid") else 0  # Windows has no uid, and reports 0.
+    entries = folder() / f"entries-{user}"
+    entries.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = entries.lstat()
+    if os.name == "posix" and (status.st_uid != user or status.st_mode & 0o077):
+        raise PermissionError(f"{entries} is open to other users")
+    return entries
+
+
+def _sweep(entries: Path) -> None:
+    """Remove the least recently used entries until the rest fit."""
+    found = []
+    for entry in os.scandir(entries):
+        with suppress(FileNotFoundError):  # Another process may be sweeping too.
+            if _ENTRY.fullmatch(entry.name):
+                found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    total = 0
+    for _, size, path in sorted(found, reverse=True):
+        total += size
+        if total > MAX_BYTES:
+            Path(path).unlink(missing_ok=True)

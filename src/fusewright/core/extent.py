@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import reduce
 from math import gcd
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 # ("symbol", name, hint), or (function name, left extent, right extent).
 Factor: TypeAlias = tuple[str, Any, Any]
@@ -134,12 +134,15 @@ Shape: TypeAlias = tuple[Extent, ...]
 class Guard:
     """While tracing, `extent <relation> 0` came out as `outcome`."""
 
-    extent: Symbolic
-    relation: str
+    extent: Extent
+    relation: Literal["==", "<"]
     outcome: bool
 
     def holds(self, values: Mapping[str, int]) -> bool:
-        return _RELATIONS[self.relation](evaluate(self.extent, values), 0) == self.outcome
+        try:
+            return _RELATIONS[self.relation](evaluate(self.extent, values), 0) == self.outcome
+        except ZeroDivisionError:
+            return False
 
 
 _guards: ContextVar[dict[str, Guard] | None] = ContextVar("guards", default=None)
@@ -202,6 +205,30 @@ def known_factor(extent: Extent) -> int:
     return reduce(gcd, _terms(extent).values(), 0)
 
 
+def to_json(extent: Extent) -> Any:
+    """A number, a symbol's name, or a list of a function's name and its operands."""
+    if not isinstance(extent, Symbolic):
+        return int(extent)
+    terms = []
+    for monomial, coefficient in extent.terms.items():
+        factors = [coefficient] if coefficient != 1 or not monomial else []
+        factors += [a if f == "symbol" else [f, to_json(a), to_json(b)] for f, a, b in monomial]
+        terms.append(["*", *factors] if len(factors) > 1 else factors[0])
+    return ["+", *terms] if len(terms) > 1 else terms[0]
+
+
+def from_json(tree: Any, hints: Mapping[str, int]) -> Extent:
+    if type(tree) is int:
+        return tree
+    if isinstance(tree, str):
+        return symbol(tree, hints[tree])
+    name, *operands = tree
+    functions: dict[str, Callable[[Any, Any], Extent]] = {
+        "+": operator.add, "*": operator.mul, "//": operator.floordiv, "min": smaller, "max": larger
+    }  # fmt: skip
+    return reduce(functions[name], (from_json(operand, hints) for operand in operands))
+
+
 def _extremum(name: str, a: Extent, b: Extent) -> Extent:
     gap = a - b
     if isinstance(gap, Symbolic):
@@ -245,7 +272,7 @@ def _divide(a: Extent, b: Extent) -> Extent:
     return whole
 
 
-def _decide(extent: Extent, relation: str) -> bool:
+def _decide(extent: Extent, relation: Literal["==", "<"]) -> bool:
     outcome = _RELATIONS[relation](hint(extent), 0)
     guards = _guards.get()
     if guards is not None and isinstance(extent, Symbolic):

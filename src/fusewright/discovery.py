@@ -1,0 +1,75 @@
+"""Finding devices, and choosing one."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+
+from fusewright.core.errors import DeviceError
+from fusewright.execution.host import NUMPY
+from fusewright.runtimes import APIS, open_device
+from fusewright.runtimes.base import Device
+
+# Fastest first, where one card offers several.
+_GPU_APIS = ("cuda", "metal", "opencl", "gles", "webgpu")
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """`description` names the hardware, or says why it is not available and how to get it."""
+
+    name: str
+    available: bool
+    description: str
+    software: bool = False
+
+
+def devices() -> list[DeviceInfo]:
+    """What can run here, and why the others cannot."""
+    found = []
+    for api in APIS:
+        try:
+            count = import_module(f"fusewright.runtimes.{api}").count()
+        except (DeviceError, ImportError) as error:
+            found.append(DeviceInfo(api, False, str(error)))
+        else:
+            found += [_describe(name) for name in [f"{api}:{i}" for i in range(count)] or [api]]
+    return [*found, _describe("numpy")]
+
+
+def _describe(name: str) -> DeviceInfo:
+    try:
+        device = choose_device(name)
+    except DeviceError as error:
+        return DeviceInfo(name, False, str(error))
+    return DeviceInfo(device.name, True, device.description, device.is_software)
+
+
+def requested_device(name: str | None) -> str:
+    """The name, with the environment's default in place of "auto"."""
+    if name not in (None, "auto"):
+        return str(name)
+    return os.environ.get("FUSEWRIGHT_DEVICE") or "auto"
+
+
+def choose_device(name: str | Device | None = "auto", small: bool = False) -> Device:
+    """`small`: the work would not repay a trip to a GPU, so that "auto" prefers the CPU."""
+    if isinstance(name, Device):
+        return name
+    name = requested_device(name)
+    if name == "auto":
+        name = _first_hardware(("cpu", *_GPU_APIS) if small else (*_GPU_APIS, "cpu"))
+    return NUMPY if name == "numpy" else open_device(name)
+
+
+@cache
+def _first_hardware(apis: tuple[str, ...]) -> str:
+    for api in apis:
+        with suppress(DeviceError):
+            device = open_device(api)
+            if api == "cpu" or not device.is_software:
+                return device.name
+    return "numpy"

@@ -1,0 +1,1 @@
+"""Running networks: tracing them into segments, compiling those, and keeping the results."""

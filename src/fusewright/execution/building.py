@@ -1,0 +1,67 @@
+"""From a position in a network to a compiled segment. This needs a target, but no device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fusewright.core.dtypes import HostArray
+from fusewright.core.extent import Guard, Symbolic, recording_guards
+from fusewright.core.program import Program
+from fusewright.core.target import Target
+from fusewright.execution.compiled import Compiled, Signature
+from fusewright.execution.tracing import Position, Segment, trace
+from fusewright.graph.tensor import Graph
+from fusewright.kernels.interface import Precision
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`outline` is the segment as it will be compiled, still without its program."""
+
+    segment: Segment
+    outline: Compiled
+
+
+def trace_for(
+    target: Target | None,
+    position: Position,
+    signature: Signature,
+    pinned: Mapping[int, HostArray],
+    may_pin: bool = True,
+) -> Traced:
+    """Without a target, NumPy will evaluate the graph."""
+    refusal = None
+    if target:
+        from fusewright.compiler import unsupported
+
+        refusal = partial(unsupported, target=target)
+    with recording_guards() as guards:
+        segment = trace(position, signature, pinned, refusal, may_pin)
+    hints = {repr(n): n.hint for shape, _ in signature for n in shape if isinstance(n, Symbolic)}
+    outline = Compiled(signature, segment.feeds, segment.picks, None, tuple(guards.values()), hints)
+    return Traced(segment, outline)
+
+
+def compile_traced(
+    traced: Traced,
+    target: Target,
+    precision: Precision,
+    fixed: Mapping[str, int],
+    tuner: Callable[[Graph, Mapping[str, int]], Program] | None = None,
+) -> Compiled:
+    """`fixed` prints symbols as literals, and changes no schedule."""
+    from fusewright.compiler import compile_graph
+    from fusewright.graph.rewrites import optimize
+
+    if not traced.segment.graph.results:
+        return traced.outline
+    with recording_guards() as recorded:
+        graph = optimize(traced.segment.graph)
+        if tuner:
+            program = tuner(graph, fixed)
+        else:
+            program = compile_graph(graph, target, precision, fixed=fixed)
+    guards: dict[str, Guard] = {repr(g): g for g in (*traced.outline.guards, *recorded.values())}
+    return replace(traced.outline, program=program, guards=tuple(guards.values()))
