@@ -131,7 +131,7 @@ def _reindex(
     return np.where(valid, x[clamped], fill)
 
 
-def _product(a: HostArray, b: HostArray, dtype: DType) -> HostArray:
+def _product(a: HostArray, b: HostArray, dtype: DType) -> Any:
     if dtype.kind == "f":
         wide = register_dtype(dtype)
         return a.astype(wide, copy=False) @ b.astype(wide, copy=False)

@@ -136,7 +136,7 @@ class Pool(Primitive):
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Reduced axes stay, with extent 1. The arg kinds take one axis and give the first int32 index."""
+    """Reduced axes stay, with extent 1. Arg kinds take one axis and give the first int32 index."""
 
     kind: Literal["sum", "prod", "max", "min", "argmax", "argmin"]
     axes: tuple[int, ...]
@@ -200,7 +200,9 @@ class Attention(Primitive):
     """softmax(q @ k.T * scale + bias) @ v.
 
     Inputs: q [*batch, m, d], k [*batch, n, d], v [*batch, n, e], and optionally a bias that
-    broadcasts to [*batch, m, n].
+    broadcasts to [*batch, m, n]. With `safe`, a row whose softmax is NaN, as when all of it is
+    masked by minus infinity, has weights of zero.
     """
 
     scale: float
+    safe: bool = False

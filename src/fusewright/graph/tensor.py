@@ -45,7 +45,7 @@ def _operator(name: str, swap: bool = False) -> Callable[..., Tensor]:
 
 
 class Tensor:
-    __slots__ = ("__weakref__", "depth", "dtype", "inputs", "op", "origin", "shape")
+    __slots__ = ("__weakref__", "absorbed", "depth", "dtype", "inputs", "op", "origin", "shape")
     __array_ufunc__ = None
 
     def __init__(
@@ -56,7 +56,13 @@ class Tensor:
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
         self.origin = _origin.get()
+        self.absorbed: tuple[str, ...] = ()  # Origins of the tensors that rewrites merged into it.
         self.depth: int = 1 + max((tensor.depth for tensor in inputs), default=0)
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        """Every operator of the model that this tensor does the work of."""
+        return (*self.absorbed, self.origin) if self.origin else self.absorbed
 
     @property
     def ndim(self) -> int:

@@ -10,7 +10,7 @@ from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.graph import primitives as p
 from fusewright.graph.ops import reductions
 from fusewright.graph.ops.making import broadcast_shapes, build
-from fusewright.graph.ops.maps import astype, exp, log, rsqrt
+from fusewright.graph.ops.maps import astype, exp, isnan, log, rsqrt, where
 from fusewright.graph.ops.movement import broadcast_to, moveaxis
 from fusewright.graph.ops.products import matmul
 from fusewright.graph.tensor import Tensor
@@ -38,7 +38,12 @@ def rms_norm(x: Tensor, epsilon: float = 1e-5, axis: int = -1) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    safe: bool = False,
 ) -> Tensor:
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ModelError(f"queries {q}, keys {k} and values {v} do not fit together")
@@ -46,7 +51,7 @@ def attention(
     batch = broadcast_shapes(*(t.shape[:-2] for t in (q, k, v, *biases)))
     broadcast_shapes((q.shape[-2], k.shape[-2]), *(t.shape[-2:] for t in biases))
     inputs = [broadcast_to(t, (*batch, *t.shape[-2:])) for t in (q, k, v)]
-    op = p.Attention(int(q.shape[-1]) ** -0.5 if scale is None else float(scale))
+    op = p.Attention(int(q.shape[-1]) ** -0.5 if scale is None else float(scale), safe)
     return build(op, inputs + biases, (*batch, q.shape[-2], v.shape[-1]), q.dtype)
 
 
@@ -77,4 +82,5 @@ def _normalize(op: p.Normalize, inputs: Sequence[Tensor]) -> Tensor:
 def _attention(op: p.Attention, inputs: Sequence[Tensor]) -> Tensor:
     q, k, v, *biases = inputs
     scores = matmul(q, moveaxis(k, -1, -2)) * op.scale
-    return matmul(softmax(scores + biases[0] if biases else scores), v)
+    weights = softmax(scores + biases[0] if biases else scores)
+    return matmul(where(isnan(weights), 0.0, weights) if op.safe else weights, v)

@@ -19,7 +19,7 @@ from fusewright.lang import maths
 from fusewright.lang.values import Value, cast, select
 
 PerAxis: TypeAlias = int | Sequence[int]
-# "same" puts any odd element of padding at the end. Else a number, or (before, after) for each axis.
+# "same" puts any odd element of padding at the end. Else a number, or (before, after) per axis.
 Padding: TypeAlias = Literal["same", "valid"] | int | Sequence[Sequence[Extent]]
 
 
@@ -128,8 +128,8 @@ def conv_transpose(
 ) -> Tensor:
     """Input i and tap t add to output `i * stride + t * dilation - before`, of extents `size`.
 
-    Weights are as for `conv`. Outputs with the same remainder modulo the stride, a phase, share their
-    taps, so this is one plain convolution with a set of filters for each phase, interleaved.
+    Weights are as for `conv`. Outputs with the same remainder modulo the stride, a phase, share
+    their taps, so this is one plain convolution with a set of filters for each phase, interleaved.
     """
     w = as_tensor(weights)
     rank = x.ndim - 2

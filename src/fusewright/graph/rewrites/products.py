@@ -1,0 +1,204 @@
+"""Rewrites around convolutions and matrix products with constant weights."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.core.dtypes import F16, F32, F64, HostArray
+from fusewright.core.extent import same, same_shape
+from fusewright.graph import ops
+from fusewright.graph import primitives as p
+from fusewright.graph.rewrites.algebra import Expansion, Polynomial, formula_of
+from fusewright.graph.rewrites.engine import Rewriter, with_inputs
+from fusewright.graph.tensor import Tensor, consumers
+
+_ALIGNMENT = 8  # Columns. A merged product's parts start on a whole vector.
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`x * scale + bias`, with float64 constants that are scalars or run along the last axis."""
+
+    x: Tensor
+    scale: HostArray
+    bias: HostArray
+
+    @staticmethod
+    def identity(x: Tensor) -> Affine:
+        return Affine(x, np.ones(1), np.zeros(1))
+
+    @staticmethod
+    def of(tensor: Tensor) -> Affine | None:
+        moving = [x for x in tensor.inputs if x.data is None]
+        if formula_of(tensor) is None or len(moving) != 1 or not tensor.ndim:
+            return None
+        [x] = moving
+        if not x.dtype == tensor.dtype == F32 or not same_shape(x.shape, tensor.shape):
+            return None
+        if any(t is not x and not same(t.size, t.shape[-1]) for t in tensor.inputs if t.ndim):
+            return None
+        parts = Expansion(x).of(tensor).as_multiple(Polynomial.of(x))
+        if parts is None or any(t is tensor for part in parts for m in part.terms for t, _ in m):
+            return None
+        found = Affine(x, *map(_evaluate, parts))
+        return found if found.is_tame else None
+
+    @property
+    def is_tame(self) -> bool:
+        """Whether the constants are far from overflow, so that regrouping them is harmless."""
+        return bool((abs(self.scale) < 1e12).all() and (abs(self.bias) < 1e12).all())
+
+    def after(self, inner: Affine) -> Affine:
+        return Affine(inner.x, inner.scale * self.scale, inner.bias * self.scale + self.bias)
+
+    def build(self) -> Tensor:
+        scale, bias = (array.astype(F32) for array in (self.scale, self.bias))
+        if (scale == 1).all():
+            return self.x + bias if bias.any() else self.x
+        if not bias.any():
+            return self.x * scale
+        return ops.elementwise(lambda v, s, b: v * s + b, self.x, scale, bias)
+
+
+def _evaluate(polynomial: Polynomial) -> HostArray:
+    total = np.zeros(1)
+    with np.errstate(all="ignore"):
+        for monomial, coefficient in polynomial.terms.items():
+            factors = [x.known().astype(F64).reshape(-1) ** power for x, power in monomial]
+            total = total + coefficient * np.prod(np.broadcast_arrays(1.0, *factors), axis=0)
+    return total
+
+
+def constant_weights(tensor: Tensor) -> HostArray | None:
+    is_dense = isinstance(tensor.op, p.MatMul) and tensor.inputs[1].ndim == 2
+    return tensor.inputs[1].data if is_dense or isinstance(tensor.op, p.Conv) else None
+
+
+def may_rescale(weights: HostArray) -> bool:
+    """Integers, and floats that are exact as halves, take less memory as they are."""
+    if weights.dtype != F32:
+        return False
+    with np.errstate(over="ignore"):
+        return any((part.astype(F16) != part).any() for part in (weights.flat[:64], weights))
+
+
+def fold_scales(rewriter: Rewriter) -> None:
+    """Merge the scales and biases after a product or a norm, and move the scale into weights.
+
+    Elsewhere they stay as written: regrouping would move a later `floor` or `round` across a tie.
+    """
+    chains: dict[Tensor, Affine] = {}
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        if not isinstance(tensor.op, p.Map) or not any(map(starts_chain, tensor.inputs)):
+            return None
+        if (step := Affine.of(tensor)) is None:
+            return None
+        whole = step.after(chains[step.x]) if step.x in chains else step
+        if not whole.is_tame:
+            return None
+        weights = constant_weights(whole.x)
+        is_scaled = (whole.scale != 1).any() and rewriter.is_private(whole.x)
+        if is_scaled and weights is not None and may_rescale(weights):
+            shape = (-1,) if isinstance(whole.x.op, p.MatMul) else (-1, *[1] * (weights.ndim - 1))
+            scaled = ops.constant(weights * whole.scale.astype(F32).reshape(shape))
+            product = with_inputs(whole.x, [whole.x.inputs[0], scaled])
+            whole = Affine(product, np.ones(1), whole.bias)
+        elif step.x not in chains:
+            chains[tensor] = whole
+            return None
+        result = whole.build()
+        if result is not whole.x:
+            chains[rewriter.intern(result)] = whole
+        return result
+
+    def starts_chain(x: Tensor) -> bool:
+        if x in chains:
+            return rewriter.is_private(x)
+        return isinstance(x.op, p.Conv | p.MatMul | p.Normalize)
+
+    rewriter.apply(rule)
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A product, its scale and bias, and the activation that ends it, if any."""
+
+    affine: Affine
+    activation: p.Map | None
+    end: Tensor
+
+
+def merge_siblings(rewriter: Rewriter) -> None:
+    """Products of one input, such as queries, keys and values, become slices of one product."""
+    users, results = consumers(rewriter.order), set(rewriter.results)
+    families: dict[Hashable, list[_Branch]] = {}
+    for tensor in rewriter.order:
+        weights = constant_weights(tensor)
+        is_grouped = isinstance(tensor.op, p.Conv) and tensor.op.groups > 1
+        if weights is None or is_grouped or tensor.dtype != F32 or tensor.shape[-1] % _ALIGNMENT:
+            continue
+        branch = _branch(tensor, users, results)
+        if _is_read_in_place(branch.end, users, results):
+            key = (id(tensor.inputs[0]), tensor.op, repr(tensor.shape[:-1]), weights.dtype)
+            families.setdefault((*key, branch.activation), []).append(branch)
+    family_of = {b.end: family for family in families.values() if len(family) > 1 for b in family}
+    if not family_of:
+        return
+    slices: dict[Tensor, Tensor] = {}
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        end = rewriter.visiting
+        if end in family_of and end not in slices:
+            product = tensor
+            while isinstance(product.op, p.Map):
+                [product] = [x for x in product.inputs if x.data is None]
+            family = family_of[end]
+            slices.update(zip((b.end for b in family), _merge(product, family), strict=True))
+        return slices.get(end)
+
+    rewriter.apply(rule)
+
+
+def _branch(product: Tensor, users: dict[Tensor, list[Tensor]], results: set[Tensor]) -> _Branch:
+    def successor(tensor: Tensor) -> Tensor | None:
+        return users[tensor][0] if len(users[tensor]) == 1 and tensor not in results else None
+
+    end, affine = product, Affine.identity(product)
+    if (after := successor(end)) is not None and (step := Affine.of(after)) is not None:
+        end, affine = after, step
+    after = successor(end)
+    if after is not None and isinstance(after.op, p.Map) and len(after.inputs) == 1:
+        is_alike = after.dtype == F32 and same_shape(after.shape, end.shape)
+        return _Branch(affine, after.op, after) if is_alike else _Branch(affine, None, end)
+    return _Branch(affine, None, end)
+
+
+def _is_read_in_place(end: Tensor, users: dict[Tensor, list[Tensor]], results: set[Tensor]) -> bool:
+    """Whether only anchors use it. Other work would leave the epilogue and need a kernel."""
+    stack, budget = [end], 32
+    while stack and (budget := budget - 1):
+        tensor = stack.pop()
+        if tensor in results or any(isinstance(u.op, p.Map | p.Concat) for u in users[tensor]):
+            return False
+        stack += [user for user in users[tensor] if isinstance(user.op, p.LIGHT)]
+    return not stack
+
+
+def _merge(like: Tensor, family: Sequence[_Branch]) -> list[Tensor]:
+    parts = [branch.affine for branch in family]
+    widths = [int(part.x.shape[-1]) for part in parts]
+    axis = 0 if isinstance(like.op, p.Conv) else 1
+    weights = ops.constant(np.concatenate([part.x.inputs[1].known() for part in parts], axis))
+    product = ops.build(like.op, [like.inputs[0], weights], (*like.shape[:-1], sum(widths)), F32)
+    scale, bias = (
+        np.concatenate([np.broadcast_to(a, n) for a, n in zip(arrays, widths, strict=True)])
+        for arrays in ([part.scale for part in parts], [part.bias for part in parts])
+    )
+    whole = Affine(product, scale, bias).build()
+    if family[0].activation is not None:
+        whole = ops.build(family[0].activation, [whole], whole.shape, F32)
+    return ops.split(whole, widths, -1)
