@@ -1,0 +1,239 @@
+"""Resize. The usual modes work on run-time extents; the rest use tables of taps made in NumPy."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from fusewright.core.dtypes import F32, I32, HostArray, register_dtype
+from fusewright.core.errors import ModelError
+from fusewright.core.extent import Extent, hint, same
+from fusewright.frontends.onnx.extents import extents
+from fusewright.frontends.onnx.operators.movement import along
+from fusewright.frontends.onnx.registry import Ints, Node, lowers
+from fusewright.graph import ops
+from fusewright.graph.network import check_size
+from fusewright.graph.tensor import Tensor
+
+Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "cubic"]
+Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Transformation: TypeAlias = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+
+_LARGEST_TABLE = 1 << 22
+
+
+@dataclass(frozen=True)
+class _Method:
+    mode: Mode
+    transformation: Transformation = "asymmetric"
+    rounding: Rounding = "floor"
+    antialias: bool = False
+    cubic_a: float = -0.75
+    exclude_outside: bool = False
+    extrapolation: float = 0.0
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """`scale` is None where it is exactly `count` over the input's extent."""
+
+    index: int
+    count: Extent
+    scale: float | None = None
+    region: tuple[float, float] = (0.0, 1.0)
+
+
+@lowers("Upsample")
+def upsample(x: Tensor, scales: Tensor, *, mode: Mode = "nearest") -> Tensor:
+    axes = [_scaled(x, *pair) for pair in zip(range(x.ndim), scales.known().tolist(), strict=True)]
+    return _resample(x, axes, _Method(mode))
+
+
+@lowers("Resize")
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: Transformation = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Mode = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+    node: Node,
+) -> Tensor:
+    if node.opset < 11 and roi is not None:
+        return upsample(x, roi, mode=mode)
+    chosen = [ops.normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
+    if sizes is not None and sizes.size:
+        plan = [_Axis(*pair) for pair in zip(chosen, extents(sizes), strict=True)]
+        if keep_aspect_ratio_policy != "stretch":
+            pick = min if keep_aspect_ratio_policy == "not_larger" else max
+            scale = pick(int(axis.count) / int(x.shape[axis.index]) for axis in plan)
+            plan = [_Axis(a, int(scale * int(x.shape[a]) + 0.5), scale) for a in chosen]
+    elif scales is not None:
+        plan = [_scaled(x, *pair) for pair in zip(chosen, scales.known().tolist(), strict=True)]
+    else:
+        raise ModelError("it needs scales or sizes")
+    if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
+        regions = zip(plan, *roi.known().reshape(2, -1).tolist(), strict=True)
+        plan = [_Axis(axis.index, axis.count, axis.scale, (a, b)) for axis, a, b in regions]
+    method = _Method(
+        mode,
+        coordinate_transformation_mode,
+        nearest_mode,
+        bool(antialias),
+        cubic_coeff_a,
+        bool(exclude_outside),
+        extrapolation_value,
+    )
+    return _resample(x, plan, method)
+
+
+def _scaled(x: Tensor, axis: int, scale: float) -> _Axis:
+    if not 0 < scale < 1 << 24:
+        raise ModelError(f"the scale {scale} is out of range")
+    top, bottom = scale.as_integer_ratio()
+    if bottom <= 64 and x.shape[axis] * top % bottom == 0:
+        return _Axis(axis, x.shape[axis] * top // bottom)
+    return _Axis(axis, int(np.float32(scale) * np.float32(int(x.shape[axis]))), scale)
+
+
+def _resample(x: Tensor, plan: list[_Axis], method: _Method) -> Tensor:
+    counts = {axis.index: axis.count for axis in plan}
+    check_size("the result", tuple(counts.get(a, n) for a, n in enumerate(x.shape)))
+    dtype, outside = x.dtype, ops.constant(False)
+    for axis in sorted(plan, key=lambda axis: -axis.index):
+        if same(axis.count, x.shape[axis.index]) and axis == _Axis(axis.index, axis.count):
+            continue
+        if (fast := _by_formula(x, axis, method)) is not None:
+            x = fast
+            continue
+        length = int(x.shape[axis.index])
+        where = _source_positions(length, axis, method.transformation)
+        x = _by_table(x, axis, where, method)
+        if method.transformation == "tf_crop_and_resize":
+            beyond = ops.constant((where < 0) | (where > length - 1))
+            outside = outside | along(beyond, axis.index, x.ndim)
+    if method.transformation == "tf_crop_and_resize":
+        x = ops.where(outside, method.extrapolation, x)
+    if dtype.kind != "f" and x.dtype.kind == "f":
+        limits = np.iinfo(dtype)
+        return ops.clip(ops.rint(x), float(limits.min), float(limits.max))
+    return x
+
+
+def _by_formula(x: Tensor, axis: _Axis, method: _Method) -> Tensor | None:
+    length, how = x.shape[axis.index], method.transformation
+    if axis.scale is not None or method.mode == "cubic" or not length or not axis.count:
+        return None
+    if how == "half_pixel_symmetric" or (how == "pytorch_half_pixel" and axis.count > 1):
+        how = "half_pixel"
+    align: Literal["half_pixel", "corners", "asymmetric"]
+    if method.mode == "nearest":
+        floors = (how, method.rounding) == ("asymmetric", "floor")
+        rounds = how == "half_pixel" and method.rounding.startswith("round")
+        factor = hint(axis.count) // hint(length)
+        if (floors or rounds) and factor and axis.count == length * factor:
+            shape = [*x.shape[: axis.index], axis.count, *x.shape[axis.index + 1 :]]
+            return ops.reindex(
+                x,
+                shape,
+                lambda at: [c // factor if a == axis.index else c for a, c in enumerate(at)],
+            )
+        if not floors:
+            return None
+    if how not in ("half_pixel", "asymmetric", "align_corners") or method.antialias:
+        return None
+    align = (
+        "corners"
+        if how == "align_corners"
+        else "half_pixel"
+        if how == "half_pixel"
+        else "asymmetric"
+    )
+    size = [axis.count if a == axis.index else n for a, n in enumerate(x.shape)]
+    mode: Literal["nearest", "linear"] = "nearest" if method.mode == "nearest" else "linear"
+    if x.ndim > 2 and axis.index > 1:
+        return ops.moveaxis(ops.resize(ops.moveaxis(x, 1, -1), size[2:], mode, align), -1, 1)
+    return ops.resize(x[None, ..., None], size, mode, align).reshape(size)
+
+
+def _source_positions(length: int, axis: _Axis, how: Transformation) -> HostArray:
+    count = int(axis.count)
+    if count > _LARGEST_TABLE:
+        raise ModelError(f"this mode resizes to at most {_LARGEST_TABLE} elements an axis")
+    i = np.arange(count, dtype=np.float64)
+    # Multiplying first keeps positions that lie exactly between two elements exact.
+    top, bottom = (length, count) if axis.scale is None else (1, axis.scale)
+    width = length * bottom / top
+    centred = (i + 0.5) * top / bottom - 0.5
+    start, end = axis.region
+    match how:
+        case "half_pixel":
+            return centred
+        case "half_pixel_symmetric":
+            return centred + length / 2 * (1 - count / width)
+        case "pytorch_half_pixel":
+            return centred if count > 1 else i
+        case "tf_half_pixel_for_nn":
+            return centred + 0.5
+        case "asymmetric":
+            return i * top / bottom
+    if count == 1:
+        return i + (0 if how == "align_corners" else (start + end) / 2 * (length - 1))
+    return start * (length - 1) + i * (end - start) * (length - 1) / (width - 1)
+
+
+def _by_table(x: Tensor, axis: _Axis, where: HostArray, method: _Method) -> Tensor:
+    length = int(x.shape[axis.index])
+    if method.mode == "nearest":
+        nearest = {
+            "round_prefer_floor": np.ceil(where - 0.5),
+            "round_prefer_ceil": np.floor(where + 0.5),
+            "floor": np.floor(where),
+            "ceil": np.ceil(where),
+        }[method.rounding]
+        return ops.take(x, nearest.clip(0, length - 1).astype(I32), axis.index)
+    shrink = min(axis.scale or len(where) / length, 1) if method.antialias else 1
+    reach = math.ceil((2 if method.mode == "cubic" else 1) / shrink)
+    taps = np.floor(where)[:, None] + np.arange(1 - reach, reach + 1)
+    distance = abs(taps - where[:, None]) * shrink
+    weights = (1 - distance).clip(0)
+    if method.mode == "cubic":
+        weights = np.where(distance <= 1, *cubic_weights(distance, method.cubic_a)) * (distance < 2)
+    if method.exclude_outside:
+        weights = weights * ((taps >= 0) & (taps < length))
+    total = weights.sum(1, keepdims=True)
+    weights = weights / np.where(total == 0, 1, total)
+    real = register_dtype(x.dtype) if x.dtype.kind == "f" else F32
+    indices = taps.clip(0, length - 1).astype(I32)
+    if reach > 2:
+        spread = weights.astype(real).reshape(*weights.shape, *[1] * (x.ndim - 1 - axis.index))
+        return ops.sum(ops.take(x, indices, axis.index) * spread, axis.index + 1)
+    terms = [
+        ops.take(x, index, axis.index) * along(ops.constant(weight, real), axis.index, x.ndim)
+        for index, weight in zip(indices.T, weights.T, strict=True)
+    ]
+    return reduce(ops.add, terms)
+
+
+def cubic_weights(distance: Any, a: float) -> tuple[Any, Any]:
+    """Keys' kernel, within one element of the sample and between one and two."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return near, ((distance - 5) * distance + 8) * distance * a - 4 * a
