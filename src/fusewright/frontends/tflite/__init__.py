@@ -1,4 +1,4 @@
-"""TFLite models: `file` parses and validates one, `operators` lowers it, `builder` joins the two."""
+"""TFLite models: `file` parses one, `operators` lowers its nodes, `builder` joins the two."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,3 +96,24 @@ def limits(info: TensorInfo) -> tuple[int, int]:
     return {"INT4": (-8, 7), "UINT4": (0, 15), "INT2": (-2, 1)}.get(
         info.type, INTEGER_RANGES[dtype]
     )
+
+
+def activation_limits(activation: int, info: TensorInfo) -> tuple[int, int]:
+    """The stored values that a fused activation lets through."""
+    return stored_limits(*activation_range(activation), info)
+
+
+def stored_limits(low: float | None, high: float | None, info: TensorInfo) -> tuple[int, int]:
+    scale, zero = parameters(info)
+    least, most = limits(info)
+
+    def stored(real: float) -> int:
+        steps = min(abs(float(np.float32(real) / np.float32(scale))), 1e9)
+        return min(max(zero + int(math.copysign(steps + 0.5, real)), least), most)
+
+    return least if low is None else stored(low), most if high is None else stored(high)
+
+
+def activation_range(activation: int) -> tuple[int | None, int | None]:
+    """RELU, RELU_N1_TO_1 or RELU6. Outside recurrent cells LiteRT ignores TANH and SIGN_BIT."""
+    return {1: (0, None), 2: (-1, 1), 3: (0, 6)}.get(activation, (None, None))

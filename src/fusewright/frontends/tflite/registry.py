@@ -56,7 +56,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-# These take over where an operand and the output are quantised.
+# These take over where the first operand is quantised, and the output too or else boolean.
 INTEGER_RULES: dict[str, Rule] = {}
 
 
@@ -71,7 +71,12 @@ def lowers(*kinds: str, integer: bool = False, **traits: bool) -> Callable[[Func
 def bind(node: Node) -> Callable[[Sequence[Tensor | None]], list[Tensor]]:
     """Check a node against its schema, read its options, and return what lowers it."""
     rule = RULES[node.kind]
-    if node.outputs and node.output.is_quantized and any(i and i.is_quantized for i in node.inputs):
+    first = node.inputs[0] if node.inputs else None
+    if (
+        first
+        and first.is_quantized
+        and all(o.is_quantized or o.type == "BOOL" for o in node.outputs)
+    ):
         rule = INTEGER_RULES.get(node.kind, rule)
     _check_operands(rule, node)
     options = read_options(rule.parameters, node)

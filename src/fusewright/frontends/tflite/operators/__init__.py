@@ -1,5 +1,11 @@
 """Importing this package fills the registry."""
 
-from fusewright.frontends.tflite.operators import arithmetic, layers, movement, reductions
-
-__all__ = ["arithmetic", "layers", "movement", "reductions"]
+from fusewright.frontends.tflite.operators import (  # noqa: F401
+    arithmetic,
+    integer_arithmetic,
+    integer_layers,
+    layers,
+    movement,
+    reductions,
+    tables,
+)

@@ -10,21 +10,13 @@ import numpy as np
 
 from fusewright.core.dtypes import BOOL, F32, I32, U32, register_dtype
 from fusewright.core.errors import ModelError, UnsupportedError
-from fusewright.frontends.tflite.quantization import Stored, dequantize
+from fusewright.frontends.tflite.quantization import Stored, activation_range, dequantize
 from fusewright.frontends.tflite.registry import complex_parts, lowers, make_complex
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
 from fusewright.lang import maths
 from fusewright.lang.values import Value, bitcast, cast, select
-
-# The ranges of NONE, RELU, RELU_N1_TO_1 and RELU6. LiteRT ignores the other two, TANH and SIGN_BIT,
-# outside recurrent cells.
-_RANGES = {1: (0, None), 2: (-1, 1), 3: (0, 6)}
-
-
-def activation_range(activation: int) -> tuple[int | None, int | None]:
-    return _RANGES.get(activation, (None, None))
 
 
 def activate(x: Tensor, activation: int) -> Tensor:

@@ -1,21 +1,18 @@
-"""Convolutions, dense layers, pooling, normalisation and resizing, in real numbers.
-
-A product's geometry is a `Product`, which the integer rules share.
-"""
+"""Convolutions, dense layers, pooling, normalisation and resizing."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
-from fusewright.core.dtypes import F32
+from fusewright.core.dtypes import F32, I8
 from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.core.extent import Extent, larger
 from fusewright.frontends.tflite.operators.arithmetic import activate
-from fusewright.frontends.tflite.quantization import Stored, dequantize
+from fusewright.frontends.tflite.operators.products import DENSE, Product, channel_vector, layer
+from fusewright.frontends.tflite.quantization import Stored
 from fusewright.frontends.tflite.registry import Ints, lowers
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
@@ -27,50 +24,6 @@ def padding_name(padding: int) -> Literal["same", "valid"]:
     if padding not in (0, 1):
         raise ModelError(f"padding {padding} is neither SAME nor VALID")
     return "valid" if padding else "same"
-
-
-@dataclass(frozen=True)
-class Product:
-    """`apply(x, weights, fill=, dtype=)` has output channels last; weights have them on `axis`."""
-
-    apply: Callable[..., Tensor]
-    axis: int = 0
-
-
-def real_product(product: Product, x: Tensor, weights: Stored) -> Tensor:
-    """Quantised weights stay packed: their scale applies to the result."""
-    if x.dtype.kind != "f":
-        raise UnsupportedError(f"an input of {x.dtype} needs quantisation parameters")
-    w, info = weights.tensor, weights.info
-    if not info.is_quantized:
-        return product.apply(x, w)
-    found = info.quantization
-    assert found is not None
-    if found.zero_points.any() or (len(found.scales) > 1 and found.axis != product.axis % w.ndim):
-        return product.apply(x, dequantize(w, info))
-    return product.apply(x, w) * weights.per_channel(product.axis)[0]
-
-
-def layer(
-    product: Product, x: Stored, weights: Stored, bias: Stored | None, activation: int, node: Node
-) -> Tensor:
-    if x.info.is_quantized and weights.info.is_quantized and node.output.is_quantized:
-        from fusewright.frontends.tflite.operators.integer_layers import integer_layer
-
-        return integer_layer(product, x, weights, bias, activation, node)
-    y = real_product(product, real(x), weights)
-    return activate(y if bias is None else y + channel_vector(real(bias), y), activation)
-
-
-def real(x: Stored) -> Tensor:
-    quantized = x.info.quantization is not None and x.tensor.dtype.kind != "f"
-    return dequantize(x.tensor, x.info) if quantized else x.tensor
-
-
-def channel_vector(bias: Tensor, y: Tensor) -> Tensor:
-    if bias.size != y.shape[-1]:
-        raise ModelError(f"a bias of {list(bias.shape)} does not fit {y.shape[-1]} channels")
-    return ops.reshape(bias, [-1])
 
 
 @lowers("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -99,26 +52,23 @@ def conv_2d(
     def depthwise(x: Tensor, w: Tensor, **options: Any) -> Tensor:
         return ops.depthwise_conv(x, ops.squeeze(w, 0), **window, **options)
 
-    product = Product(grouped) if node.kind == "CONV_2D" else Product(depthwise, axis=3)
+    if node.kind == "CONV_2D":
+        product = Product(grouped, grouped=x.tensor.shape[-1] != weights.tensor.shape[-1])
+    else:
+        product = Product(depthwise, axis=3, grouped=True)
     return layer(product, x, weights, bias, fused_activation_function, node)
 
 
-def _transposed(
-    x: Tensor,
-    w: Tensor,
-    size: Sequence[Extent],
-    stride: Sequence[int],
-    padding: int,
-    dilation: Sequence[int],
-    **options: Any,
-) -> Tensor:
-    """The crop is the padding of the forward convolution, from `size` to the input."""
+def _crops(
+    w: Tensor, size: Sequence[Extent], stride: Sequence[int], padding: int, dilation: Sequence[int]
+) -> list[Extent]:
+    """The padding of the forward convolution, from `size` to the transposed one's input."""
     before: list[Extent] = []
     for extent, taps, step, gap in zip(size, w.shape[1:-1], stride, dilation, strict=True):
         span = (taps - 1) * gap + 1
         count = (extent + step - (1 if padding_name(padding) == "same" else span)) // step
         before.append(larger((count - 1) * step + span - extent, 0) // 2)
-    return ops.conv_transpose(x, w, size, stride, before, dilation, **options)
+    return before
 
 
 @lowers("TRANSPOSE_CONV")
@@ -134,10 +84,25 @@ def transpose_conv(
     fused_activation_function: int,
     node: Node,
 ) -> Tensor:
-    _, height, width, _ = shape
-    geometry = {"size": (height, width), "stride": (stride_h, stride_w), "dilation": (1, 1)}
-    product = Product(partial(_transposed, padding=padding, **geometry))  # type: ignore[arg-type]
-    return layer(product, x, weights, bias, fused_activation_function, node)
+    _, height, width, channels = shape
+    stride = stride_h, stride_w
+    before = _crops(weights.tensor, (height, width), stride, padding, (1, 1))
+
+    def sums(w: Tensor) -> Tensor:
+        """Each phase of the stride has its own taps."""
+        phases = ops.conv_transpose(
+            ops.full([1, 1, 1, w.shape[-1]], 1, I8), w, stride, stride, before, fill=1
+        )
+        return ops.reindex(
+            phases,
+            [height, width, channels],
+            lambda at: [0, at[0] % stride_h, at[1] % stride_w, at[2]],
+        )
+
+    if channels != weights.tensor.shape[0]:
+        raise ModelError(f"the weights do not give the shape {shape}")
+    spread = partial(ops.conv_transpose, size=(height, width), stride=stride, before=before)
+    return layer(Product(spread, sums=sums), x, weights, bias, fused_activation_function, node)
 
 
 def custom_integers(node: Node, count: int) -> tuple[int, ...]:
@@ -187,15 +152,10 @@ def conv_3d(
         raise ModelError("the input is absent")
     else:
         size, bias = [int(n) for n in first.known().ravel()[1:-1]], fourth
-        y = _transposed(third, ops.moveaxis(w, 3, 0), size, stride, padding, dilation)
+        filters = ops.moveaxis(w, 3, 0)
+        before = _crops(filters, size, stride, padding, dilation)
+        y = ops.conv_transpose(third, filters, size, stride, before, dilation)
     return activate(y if bias is None else y + channel_vector(bias, y), fused_activation_function)
-
-
-def _rows_by_weights(x: Tensor, w: Tensor, fill: int = 0, dtype: Any = None) -> Tensor:
-    return ops.matmul(x, ops.transpose(w, [1, 0]), dtype)
-
-
-DENSE = Product(_rows_by_weights)
 
 
 @lowers("FULLY_CONNECTED")
@@ -218,11 +178,14 @@ def fully_connected(
 
 @lowers("BATCH_MATMUL")
 def batch_matmul(a: Stored, b: Stored, *, adj_x: bool, adj_y: bool, node: Node) -> Tensor:
-    def multiply(x: Tensor, w: Tensor, fill: int = 0, dtype: Any = None) -> Tensor:
-        return ops.matmul(x, ops.moveaxis(w, -1, -2) if adj_y else w, dtype)
+    def multiply(x: Tensor, w: Tensor, fill: int = 0) -> Tensor:
+        return ops.matmul(x, ops.moveaxis(w, -1, -2) if adj_y else w)
+
+    def sums(w: Tensor) -> Tensor:
+        return ops.sum(ops.moveaxis(w, -1, -2) if adj_y else w, -2, keepdims=True)
 
     left = Stored(ops.moveaxis(a.tensor, -1, -2), a.info) if adj_x else a
-    return layer(Product(multiply, axis=-2 if adj_y else -1), left, b, None, 0, node)
+    return layer(Product(multiply, axis=-2 if adj_y else -1, sums=sums), left, b, None, 0, node)
 
 
 @lowers("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
