@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from fusewright.core.dtypes import HostArray
+from fusewright.core.dtypes import DType, HostArray
+from fusewright.core.errors import InputError
 from fusewright.core.extent import Extent
 from fusewright.core.program import Kernel, Program
 from fusewright.core.target import Target
@@ -28,6 +30,10 @@ class Memory(ABC):
     @abstractmethod
     def free(self) -> None: ...
 
+    def to_dlpack(self, shape: tuple[int, ...], dtype: DType, stream: int | None) -> Any:
+        """A capsule, ready for use on the consumer's stream."""
+        raise BufferError("this device's memory cannot be shared through DLPack")
+
 
 class Executable(ABC):
     """A bound program, recorded once. Callers run it from one thread at a time.
@@ -41,6 +47,14 @@ class Executable(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[HostArray]) -> list[HostArray]:
         """Host to host. Inputs may have any strides; the caller owns the results."""
+
+    def submit(self, inputs: Sequence[HostArray]) -> Callable[[], list[HostArray]]:
+        """Begin a `run`, and return a function that waits for its results, to be called once.
+
+        The inputs may be changed on return. With two runs begun, copies overlap with computing.
+        """
+        results = self.run(inputs)
+        return lambda: results
 
     @abstractmethod
     def enqueue(self, inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
@@ -80,6 +94,14 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def with_threads(self, count: int) -> Device:
+        """This device, held to so many host threads if it computes on them."""
+        return self
+
+    def from_dlpack(self, array: Any) -> tuple[Memory, tuple[int, ...], DType]:
+        """Another library's array on this device, without a copy and after its pending writes."""
+        raise InputError(f"{self.name} cannot share another library's device arrays")
 
 
 def pack_scalars(kernel: Kernel, values: Sequence[Extent | float]) -> bytes:
