@@ -62,7 +62,8 @@ class ForkGuard:
     def __init__(self, name: str) -> None:
         self.name = name
         self.forked = False
-        os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+        if hasattr(os, "register_at_fork"):  # Windows has no fork.
+            os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
 
     def check(self) -> None:
         if self.forked:

@@ -28,9 +28,8 @@ from fusewright.runtimes.sharing import raise_error
 if TYPE_CHECKING:
     from fusewright.runtimes.cuda.executable import CudaExecutable
 
-DIRECT_BYTES = 32 << 10  # Outputs that kernels write straight to the host.
-SMALL_INPUT_BYTES = 1 << 20
-SMALL_OUTPUT_BYTES = 256 << 10
+SMALL_INPUT_BYTES = 2 << 20
+SMALL_OUTPUT_BYTES = 64 << 10
 CHUNK_BYTES = 1 << 20
 PINNED_BYTES = 256 << 20  # The most that one tensor may keep pinned.
 _LOANS = 4
@@ -127,7 +126,8 @@ class Staging:
             if parameter.reads
         }
         sent = [i for i in inputs if sizes[i] <= SMALL_INPUT_BYTES]
-        direct = [i for i in outputs if sizes[i] <= DIRECT_BYTES and i not in read]
+        # Kernels write these straight to the host.
+        direct = [i for i in outputs if sizes[i] <= SMALL_OUTPUT_BYTES and i not in read]
         fetched = [i for i in outputs if sizes[i] <= SMALL_OUTPUT_BYTES and i not in direct]
 
         # The pinned block: what is sent, what is fetched, the direct outputs, the error word.
