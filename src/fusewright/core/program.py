@@ -35,6 +35,13 @@ class Texture:
     sampled: bool = False
     normalized: bool = False
 
+    @property
+    def format(self) -> str:
+        """As WebGPU names it: "rgba16float", "rgba8unorm"."""
+        plain = {"f": "float", "i": "sint", "u": "uint"}
+        kinds = {"i": "snorm", "u": "unorm"} if self.normalized else plain
+        return f"rgba{8 * self.dtype.itemsize}{kinds[self.dtype.kind]}"
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:

@@ -40,6 +40,14 @@ class Target:
     atoms: tuple[str, ...] = ()  # Names in `lang.atoms.ATOMS`.
     dependent_launch: bool = False  # A kernel may start while its predecessor still runs.
     async_copy: bool = False
+    fast_shared: bool = True  # False on Mali, whose shared memory is ordinary cached memory.
+    readonly_buffers: bool = True  # False on Mali, whose GLSL compiler mishandles the qualifier.
+    half_type: bool = False  # The language has a 16-bit float type.
+    packed_dot: bool = False  # `dot4` is one instruction.
+
+    texture_limits: tuple[tuple[str, tuple[int, int, int]], ...] = ()  # Largest size of each kind.
+    max_textures: int = 4  # For one kernel.
+    texture_storage: str = ""  # The kind of texture that holds tensors where it can; "": buffers.
 
     rates: Rates = Rates()
 

@@ -7,7 +7,7 @@ axis; the access is then as wide as the storage allows. A load that broadcasts m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
@@ -22,6 +22,8 @@ from fusewright.lang.values import Operand, Value
 from fusewright.lang.writer import Writer
 
 Precision: TypeAlias = Literal["fp32", "fp16"]
+# (coords, mask, fill), as for `Source.load`.
+Reader: TypeAlias = Callable[[Coords, Value, "Operand | None"], Value]
 
 
 class Source(Protocol):
@@ -53,7 +55,7 @@ class Site(Protocol):
         """Begin the next kernel. Sources, sinks and arrays belong to the latest one."""
 
     def source(self, tensor: Tensor) -> Source:
-        """An input of the anchor with its prologue, or a temporary that an earlier kernel stored."""
+        """An input of the anchor with its prologue, or a temporary from an earlier kernel."""
 
     def sink(self, tensor: Tensor) -> Sink:
         """The anchor or one of its `extras` with its epilogue, or a temporary."""
@@ -68,8 +70,19 @@ class Site(Protocol):
         """The row-major memory of a temporary, or of an operand or result that `is_raw` covers."""
 
     def packed(self, constant: Tensor, pack: Callable[[HostArray], HostArray]) -> Array:
-        """A constant, rearranged at compile time. `pack` may depend on its shape but not its values:
+        """A constant, rearranged at compile time. `pack` may use its shape but not its values:
         groups that differ only in their constants are traced once."""
+
+    def scalar(self, name: str, dtype: DType, initial: int | float) -> Value:
+        """An argument that `Executable.set_scalars` can change."""
+
+    def keep(self, link: Tensor, reader: Reader) -> None:
+        """The template holds this tensor in shared memory: it is read there, and never stored."""
+
+    def finish_element(
+        self, first: Tensor, coords: Coords, value: Operand | None, mask: Operand
+    ) -> Mapping[Tensor, Value]:
+        """`Sink.store`, returning the epilogue's values. A group with no anchor takes no value."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ sum wrapped apply only to indices.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import gcd
 
 from fusewright.core.dtypes import BOOL, I32, INTEGER_RANGES, U32, U64
@@ -38,12 +39,12 @@ def combine(parts: Iterable[tuple[Value, int]], constant: int = 0) -> Value:
         else:
             total[value] = total.get(value, 0) + scale
     for term, coefficient in total.items():
-        if term.op == "mod" and coefficient and term.args[1].op == "const":
-            whole, size = term.args
-            quotient = divide(whole, size)
-            if total.get(quotient) == coefficient * size.data:  # x // n * n + x % n is x.
-                rest = [p for p in total.items() if p[0] is not term and p[0] is not quotient]
-                return combine([*rest, (whole, coefficient)], constant)
+        if term.op == "mod" and coefficient and len(total) > 1:
+            multiple = _rounded_down(term)  # x // n * n + x % n is x.
+            pairs = terms(multiple)[0]
+            if pairs and all(total.get(part) == scale * coefficient for part, scale in pairs):
+                swap = [(term, -coefficient), (multiple, -coefficient), (term.args[0], coefficient)]
+                return combine([*total.items(), *swap], constant)
     kept = [(term, _wrap(coefficient)) for term, coefficient in total.items() if _wrap(coefficient)]
     constant = _wrap(constant)
     if not kept:
@@ -59,6 +60,11 @@ def combine(parts: Iterable[tuple[Value, int]], constant: int = 0) -> Value:
     return node("sum", I32, values.common_width(args), args, (coefficients, constant), (low, high))
 
 
+@lru_cache(maxsize=4096)
+def _rounded_down(remainder: Value) -> Value:
+    return divide(*remainder.args) * remainder.args[1]
+
+
 def _wrap(number: int) -> int:
     return (number + 0x80000000) % 0x100000000 - 0x80000000
 
@@ -68,7 +74,7 @@ def from_extent(extent: Symbolic) -> Value:
     for monomial, coefficient in extent.terms.items():
         if monomial:
             factor = Symbolic({monomial: 1})
-            bounds = (0, INDEX_MAX) if factor >= 0 else (-INDEX_MAX, -1)
+            bounds = (1, INDEX_MAX) if factor > 0 else (-INDEX_MAX, 0)
             parts.append((node("extent", I32, 1, (), factor, bounds), coefficient))
     return combine(parts, extent.terms.get((), 0))
 

@@ -30,9 +30,13 @@ class Layout:
         """(row, column). The arguments may be ints, NumPy arrays or kernel values."""
         row = column = 0
         for number, steps in ((lane, self.lane_bits), (element, self.element_bits)):
-            for bit, (rows, columns) in enumerate(steps):
-                is_set = number // (1 << bit) % 2
-                row, column = row + is_set * rows, column + is_set * columns
+            first = 0
+            for bit, (rows, columns) in enumerate(steps, 1):
+                # Bits whose steps double form one field, which keeps kernels' indices simple.
+                if steps[bit : bit + 1] != ((2 * rows, 2 * columns),):
+                    field = number // (1 << first) % (1 << bit - first)
+                    row, column = row + field * steps[first][0], column + field * steps[first][1]
+                    first = bit
         return row, column
 
 

@@ -11,15 +11,13 @@ Coords: TypeAlias = Sequence[Operand]
 
 def flatten(coords: Coords, shape: Sequence[Extent]) -> Value:
     index = const(0)
-    stride: Extent = 1
-    for coord, extent in zip(reversed(coords), reversed(shape), strict=True):
-        index = index + as_value(coord) * stride
-        stride = stride * extent
+    for coord, extent in zip(coords, shape, strict=True):
+        index = index * extent + coord
     return index
 
 
 def unflatten(index: Operand, shape: Sequence[Extent]) -> tuple[Value, ...]:
-    """The outermost coordinate that can vary takes any excess, so it shows an index past the end."""
+    """The outermost coordinate that can vary takes any excess, so `inside` can detect it."""
     rest = as_value(index)
     first = next((axis for axis, extent in enumerate(shape) if not same(extent, 1)), 0)
     coords = [const(0)] * len(shape)

@@ -18,6 +18,7 @@ Pure values belong to no statement; a printer computes each where it is first ne
     wait                                                         (for the preceding kernels)
     shuffle        value     value, lane                         "xor" or "index"
     mma            c         a, b, c                             the `Atom`
+    print                    values                              a label (interpreter only)
 
 An index counts elements of the accessed value's dtype, and names the first of its consecutive
 lanes. Unless the target has `free_vector_access`, the index is a multiple of the width, the width
@@ -71,6 +72,7 @@ class Statement:
     subject: Any = None
     data: Any = None
     bodies: tuple[list[Statement], ...] = ()
+    origin: str = ""  # The user's line that wrote it, for errors.
 
 
 @dataclass
@@ -85,6 +87,7 @@ class Function:
     scalars: list[Value] = field(default_factory=list)  # Leaves; `extent` values join them.
     builtins: dict[Value, str] = field(default_factory=dict)
     header: tuple[str, ...] = ()  # Untrusted text, for a comment that lists the fused operators.
+    relaxed: bool = False  # Floats may have half precision, as in GLSL's mediump.
 
 
 def all_statements(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -6,7 +6,7 @@ Python's `for` and `if` act at compile time; `k.loop(n)` and `k.when(c)` act on 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
@@ -100,6 +100,9 @@ class Writer:
         self.grid: tuple[Extent, Extent, Extent] = (1, 1, 1)
         self.prefetch_bytes = prefetch_bytes
         self.memories: list[Memory] = []
+        self.locate: Callable[[], str] | None = None  # Names the user's line that is being traced.
+        self.passes: list[Callable[[Function], Function]] = []  # Applied by `finish`.
+        self._sealed: set[Memory] = set()
         self._scalars: list[Value] = []
         self._builtins: dict[str, Value] = {}
         self._count = 0
@@ -222,6 +225,10 @@ class Writer:
         if self.size > 1:
             self.emit(Statement("barrier"))
 
+    def seal(self, array: Array) -> None:
+        """Promise that the array is not written again, so that equal loads of it can be shared."""
+        self._sealed.add(array.memory)
+
     def shuffle(self, x: Value, lane: Operand, mode: Literal["xor", "index"] = "xor") -> Value:
         """`x` from another lane of the subgroup. Every lane must take part."""
         return self.produce("shuffle", x.dtype, x.width, (x, cast(lane, I32)), data=mode)
@@ -258,6 +265,10 @@ class Writer:
     def block(self) -> Block:
         return self._blocks[-1]
 
+    @property
+    def is_nested(self) -> bool:
+        return len(self._blocks) > 1
+
     def fresh(self, prefix: str) -> str:
         self._count += 1
         return f"{prefix}{self._count}"
@@ -265,6 +276,8 @@ class Writer:
     def emit(self, statement: Statement, block: Block | None = None) -> Statement:
         if not all(operand.scope.open for operand in statement.operands):
             raise KernelError("a value is used after the block that computed it has ended")
+        if self.locate is not None and not statement.origin:
+            statement.origin = self.locate()
         if statement.op == "store" and self._held_stores is not None:
             self.block.statements.append(Statement("pin", (), statement.operands[2:]))
             self._held_stores.append(statement)
@@ -290,7 +303,8 @@ class Writer:
     def load(self, array: Array, width: int, index: Value, mask: Value, fill: Value) -> Value:
         """One access that the target can make as it is. `Array.load` takes any index."""
         memory, dtype = array.memory, fill.dtype
-        if memory.space not in ("constant", "input"):
+        is_global = memory.space in ("constant", "input")
+        if not is_global and memory not in self._sealed:
             return self.produce("load", dtype, width, (index, mask, fill), memory)
         key = (memory, dtype, width, index, mask, fill)
         for block in (self._before_wait, self._after_wait, *self._blocks):
@@ -298,10 +312,10 @@ class Writer:
                 return block.loads[key]
         block = self.block
         cost = max(width * dtype.itemsize, 4)
-        if cost <= self.prefetch_bytes and index.scope is mask.scope is EVERYWHERE:
+        if is_global and cost <= self.prefetch_bytes and index.scope is mask.scope is EVERYWHERE:
             self.prefetch_bytes -= cost
             early = memory.space == "constant"
-            if len(self._blocks) > 1:  # It leaves the conditions that kept it in range.
+            if self.is_nested:  # It leaves the conditions that kept it in range.
                 mask = mask & (index >= 0) & (index + width <= memory.nbytes // dtype.itemsize)
             block = self._before_wait if early else self._after_wait
         result = self.produce("load", dtype, width, (index, mask, fill), memory, block=block)
@@ -315,10 +329,13 @@ class Writer:
         if self._in_grid is not None:
             body = [Statement("if", (), (self._in_grid,), bodies=(body, []))]
         builtins = {value: name for name, value in self._builtins.items()}
-        return Function(
+        function = Function(
             self.name, self.workgroup, self.grid, body, self.memories, self._scalars, builtins,
             tuple(header),
         )  # fmt: skip
+        for rewrite in self.passes:
+            function = rewrite(function)
+        return function
 
 
 def identifier(text: str) -> str:
