@@ -1,0 +1,68 @@
+"""What the shading languages share: textures, emulated int64, and extrema that keep NaN."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from fusewright.core.dtypes import F32, I32
+from fusewright.core.program import Texture
+from fusewright.dialects.int64 import emulate_int64
+from fusewright.dialects.printer import Printer, bare
+from fusewright.lang import maths
+from fusewright.lang.ir import Function, Memory, Statement
+from fusewright.lang.textures import lower_textures, texel_dtype
+from fusewright.lang.values import Value, node, select
+
+TEXTURE_LIMITS = (("2d", (2048, 2048, 1)), ("2d_array", (2048, 2048, 256)), ("3d", (256, 256, 256)))
+
+
+class PortablePrinter(Printer):
+    """`OPS` must spell `fmin` and `fmax`, which may do anything with a NaN."""
+
+    def prepare(self, function: Function) -> Function:
+        function = super().prepare(lower_textures(function))
+        return function if self.target.int64 else emulate_int64(function)
+
+    def rewrite(self, value: Value) -> Value | None:
+        if value.op not in ("min", "max") or value.dtype != F32:
+            return super().rewrite(value)
+        result = node(f"f{value.op}", F32, 1, value.args)
+        for operand in value.args:
+            result = select(maths.isnan(operand), operand, result)
+        return result
+
+    def length(self, memory: Memory) -> int:
+        """The elements of a shared or local memory, where memories are typed arrays."""
+        return self.size(memory) // (4 * self.usage.element(memory).width)
+
+    def position(self, texture: Texture, coordinates: Sequence[str]) -> str:
+        """The arguments that address a texel."""
+        count = {"buffer": 1, "2d": 2}.get(texture.kind, 3)
+        return self.vector(I32, coordinates[:count]) if count > 1 else bare(coordinates[0])
+
+    @abstractmethod
+    def read_texel(self, name: str, texture: Texture, position: str) -> str: ...
+
+    @abstractmethod
+    def write_texel(self, name: str, texture: Texture, position: str, texel: str) -> str: ...
+
+    def _texel(self, statement: Statement) -> tuple[str, Texture, str]:
+        memory, coordinates = statement.subject, list(map(self.text, statement.operands[:3]))
+        return self.names[memory], memory.texture, self.position(memory.texture, coordinates)
+
+    def emit_texel_load(self, statement: Statement) -> None:
+        dtype = texel_dtype(statement.subject.texture)
+        text = self.read_texel(*self._texel(statement))
+        name = self.masked(statement.operands[3], text, [self.literal(0, dtype)] * 4, dtype)
+        for result, component in zip(statement.results, "xyzw", strict=True):
+            self.texts[result] = f"{name}.{component}"
+
+    def emit_texel_store(self, statement: Statement) -> None:
+        mask, *lanes = statement.operands[3:]
+        texel = self.vector(lanes[0].dtype, list(map(self.text, lanes)))
+        self.guarded(mask, self.write_texel(*self._texel(statement), texel) + ";")
+
+
+def indented(lines: Sequence[str]) -> str:
+    return "".join(f"    {line}\n" for line in lines)

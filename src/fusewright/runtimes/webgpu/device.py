@@ -1,0 +1,379 @@
+"""A WebGPU device.
+
+Command buffers cannot be reused, so each run encodes the next one while the GPU works. That path
+calls wgpu-native directly: the Python wrappers cost several times the calls themselves.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native import _api as native
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+from fusewright.core.dtypes import U8, U64, HostArray
+from fusewright.core.errors import DeviceError
+from fusewright.core.program import Kernel, Parameter, Texture
+from fusewright.core.target import Target
+from fusewright.runtimes import vendors
+from fusewright.runtimes.queued import Allocation, Port, QueuedDevice, Replay, Step
+
+ffi, lib, checked = native.ffi, native.lib, native.libf
+NULL = ffi.NULL
+Usage = wgpu.BufferUsage
+
+_RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
+_FEATURES = {"shader-f16", "subgroup", "timestamp-query", "mappable-primary-buffers"}
+_DIMENSIONS = {"2d": "2d", "2d_array": "2d-array", "3d": "3d"}
+
+
+@cache
+def discover() -> list[Any]:
+    # wgpu's OpenGL back end is slow to start and adds nothing to the `gles` device.
+    with suppress(RuntimeError):  # The application made the instance first.
+        set_instance_extras(backends=["Primary"])
+    if not (adapters := wgpu.gpu.enumerate_adapters_sync()):
+        raise LookupError("wgpu finds no adapter")
+    return sorted(adapters, key=lambda adapter: _RANKS.get(adapter.info["adapter_type"], 2))
+
+
+_failed_maps: list[str] = []
+_losses = threading.local()
+
+
+def _note_loss(record: logging.LogRecord) -> bool:
+    """wgpu reports a lost device only to its log, on the thread that uses the device."""
+    _losses.seen = getattr(_losses, "seen", False) or record.msg == "DEVICE LOST!"
+    return True
+
+
+native.logger.addFilter(_note_loss)
+
+
+@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
+def _on_mapped(status: int, message: Any, _first: Any, _second: Any) -> None:
+    if status != lib.WGPUMapAsyncStatus_Success:
+        _failed_maps.append(native.from_c_string_view(message))
+
+
+_ON_MAPPED = ffi.new(
+    "WGPUBufferMapCallbackInfo *",
+    {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _on_mapped},
+)
+
+
+@dataclass
+class Pipeline:
+    pipeline: Any
+    layout: Any
+
+
+@dataclass
+class Launch:
+    pipeline: Any
+    bindings: Any
+    grid: tuple[int, ...]
+    scalars: Allocation | None
+
+
+@dataclass(eq=False)
+class MappedPort(Port):
+    is_mapped: bool = False
+
+
+def _layout_entry(parameter: Parameter) -> dict[str, Any]:
+    if (texture := parameter.texture) is None:
+        # One buffer may not be bound both ways in a dispatch, and tensors share buffers.
+        return {"buffer": {"type": "read-only-storage" if parameter.constant else "storage"}}
+    view = {"view_dimension": _DIMENSIONS[texture.kind]}
+    if texture.sampled:
+        kinds = {} if texture.normalized else {"i": "sint", "u": "uint"}
+        sample_type = kinds.get(texture.dtype.kind, "unfilterable-float")
+        return {"texture": {"sample_type": sample_type, **view}}
+    access = "write-only" if parameter.writes else "read-only"
+    return {"storage_texture": {"access": access, "format": texture.format, **view}}
+
+
+class WebGpuDevice(QueuedDevice):
+    api = "webgpu"
+    failures = (wgpu.GPUError,)
+    direct_upload_bytes = 0
+    direct_download_bytes = 0
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        adapter = discover()[index]
+        info, self._features = adapter.info, _FEATURES & adapter.features
+        self._device = adapter.request_device_sync(required_features=sorted(self._features))
+        self._queue, self._is_lost = self._device.queue, False
+        self.name = f"webgpu:{index}"
+        self.description = f"{info['device']} ({info['backend_type']})"
+        self.identity = f"{self.description} {info['description']} wgpu {wgpu.__version__}"
+        self.is_software = info["adapter_type"] == "CPU" or vendors.is_software(self.description)
+        limits = self._device.limits
+        self.max_allocation = limits["max-buffer-size"]
+        flat, deep = limits["max-texture-dimension-2d"], limits["max-texture-dimension-3d"]
+        target = Target(
+            "wgsl",
+            max_threads=min(
+                limits["max-compute-invocations-per-workgroup"],
+                limits["max-compute-workgroup-size-x"],
+            ),
+            max_shared_bytes=limits["max-compute-workgroup-storage-size"],
+            max_buffers=min(limits["max-storage-buffers-per-shader-stage"], 28),
+            max_binding_bytes=min(limits["max-storage-buffer-binding-size"], (1 << 31) - 256),
+            offset_alignment=max(limits["min-storage-buffer-offset-alignment"], 64),
+            max_grid=limits["max-compute-workgroups-per-dimension"],
+            subgroup_size=self._subgroup_size(adapter),
+            half_type="shader-f16" in self._features,
+            texture_limits=(
+                ("2d", (flat, flat, 1)),
+                ("2d_array", (flat, flat, limits["max-texture-array-layers"])),
+                ("3d", (deep, deep, deep)),
+            ),
+            max_textures=min(limits["max-storage-textures-per-shader-stage"], 16),
+        )
+        self.target = vendors.refine(target, self.description, self.is_software, 4.0)
+
+    def _subgroup_size(self, adapter: Any) -> int:
+        info = ffi.new("WGPUAdapterInfo *")
+        lib.wgpuAdapterGetInfo(adapter._internal, info)
+        least, most = info.subgroupMinSize, info.subgroupMaxSize
+        lib.wgpuAdapterInfoFreeMembers(info[0])
+        return int(least) if "subgroup" in self._features and least == most else 0
+
+    def enter(self) -> None:
+        """wgpu-native aborts the process on a submission to a lost device, so try it first."""
+        if not self._is_lost:
+            _losses.seen = False
+            encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, NULL)
+            lib.wgpuCommandEncoderRelease(encoder)
+            self._is_lost = _losses.seen
+        if self._is_lost:
+            raise DeviceError(f"{self.name} failed: the device was lost")
+
+    def wait(self) -> None:
+        checked.wgpuDevicePoll(self._device._internal, True, NULL)
+
+    # Memory.
+
+    def create_buffer(self, size: int) -> Any:
+        usage = Usage.STORAGE | Usage.UNIFORM | Usage.COPY_SRC | Usage.COPY_DST
+        return self._device.create_buffer(size=size, usage=usage)
+
+    def create_texture(self, texture: Texture, data: HostArray | None) -> Any:
+        image = self._device.create_texture(
+            size=texture.size,
+            dimension="3d" if texture.kind == "3d" else "2d",
+            format=texture.format,
+            usage="COPY_DST|TEXTURE_BINDING|STORAGE_BINDING",
+        )
+        if data is not None:
+            width, height, _ = texture.size
+            rows = {"bytes_per_row": width * 4 * texture.dtype.itemsize, "rows_per_image": height}
+            self._queue.write_texture({"texture": image}, data, rows, texture.size)
+        return image
+
+    def create_port(self, size: int, upload: bool) -> Port:
+        usage = Usage.MAP_WRITE | Usage.COPY_SRC if upload else Usage.MAP_READ | Usage.COPY_DST
+        direct = size <= (self.direct_upload_bytes if upload else self.direct_download_bytes)
+        if direct := direct and "mappable-primary-buffers" in self._features:
+            usage |= Usage.STORAGE
+        buffer = self._device.create_buffer(size=size, usage=usage)
+        staging = Allocation(self, buffer, size)
+        port = MappedPort(staging if direct else self.allocate(size), staging, np.empty(0, U8))
+        if upload:
+            self._request_map(port, lib.WGPUMapMode_Write)
+            self._finish_maps([port])
+        return port
+
+    def destroy(self, handle: Any) -> None:
+        handle.destroy()
+        # The memory goes once the queue has moved past its last use, pending writes included.
+        checked.wgpuQueueSubmit(self._queue._internal, 0, NULL)
+        checked.wgpuDevicePoll(self._device._internal, False, NULL)
+
+    def upload(self, handle: Any, data: HostArray) -> None:
+        whole = data.nbytes & ~3
+        if whole:
+            self._queue.write_buffer(handle, 0, data[:whole])
+        if whole < data.nbytes:  # Copies move whole words.
+            self._queue.write_buffer(handle, whole, data[whole:].tobytes().ljust(4, b"\0"))
+
+    def download(self, handle: Any, out: HostArray) -> None:
+        size = (out.nbytes + 3) & ~3
+        buffer = self._device.create_buffer(size=size, usage=Usage.MAP_READ | Usage.COPY_DST)
+        staging = Allocation(self, buffer, size)
+        port = MappedPort(staging, staging, out)
+        encoder = self._device.create_command_encoder()
+        encoder.copy_buffer_to_buffer(handle, 0, buffer, 0, size)
+        self._queue.submit([encoder.finish()])
+        self._request_map(port, lib.WGPUMapMode_Read)
+        self._finish_maps([port])
+        out[:] = port.view[: out.nbytes]
+
+    @staticmethod
+    def _request_map(port: MappedPort, mode: int) -> None:
+        buffer = port.staging.handle
+        checked.wgpuBufferMapAsync(buffer._internal, mode, 0, buffer.size, _ON_MAPPED[0])
+
+    def _finish_maps(self, ports: Sequence[MappedPort]) -> None:
+        _failed_maps.clear()
+        self.wait()
+        if _failed_maps:
+            raise DeviceError(f"{self.name} failed: the device was lost: {_failed_maps[0]}")
+        for port in ports:
+            buffer = port.staging.handle
+            address = lib.wgpuBufferGetMappedRange(buffer._internal, 0, buffer.size)
+            port.view, port.is_mapped = np.frombuffer(ffi.buffer(address, buffer.size), U8), True
+
+    # Programs. wgpu-native exposes no pipeline cache; the drivers under it keep their own.
+
+    def compile(self, kernels: Sequence[Kernel]) -> list[Any]:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return list(pool.map(self._compile, kernels))
+
+    def _compile(self, kernel: Kernel) -> Pipeline:
+        entries = [{"binding": p.slot, **_layout_entry(p)} for p in kernel.parameters]
+        if kernel.scalar_bytes:
+            entries.append({"binding": len(entries), "buffer": {"type": "uniform"}})
+        layout = self._device.create_bind_group_layout(
+            entries=[{"visibility": wgpu.ShaderStage.COMPUTE, **entry} for entry in entries]
+        )
+        try:
+            pipeline = self._device.create_compute_pipeline(
+                layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": self._module(kernel.source)},
+            )
+        except wgpu.GPUError as error:
+            raise DeviceError(
+                f"{self.name} cannot compile kernel '{kernel.name}':\n{error}"
+            ) from error
+        return Pipeline(pipeline, layout)
+
+    def _module(self, source: str) -> Any:
+        """Without the counter that wgpu adds to every loop, which keeps drivers from unrolling."""
+        text = ffi.new("char[]", code := source.encode())
+        wgsl = ffi.new("WGPUShaderSourceWGSL *")
+        wgsl.chain.sType, wgsl.code = lib.WGPUSType_ShaderSourceWGSL, (text, len(code))
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *")
+        descriptor.nextInChain = ffi.addressof(wgsl, "chain")
+        module = checked.wgpuDeviceCreateShaderModuleTrusted(
+            self._device._internal, descriptor, self.runtime_checks
+        )
+        return native.GPUShaderModule("", module, self._device)
+
+    runtime_checks = 1
+
+    # Replay.
+
+    def prepare(self, step: Step) -> Launch:
+        resources = {
+            parameter.slot: handle.create_view(dimension=_DIMENSIONS[parameter.texture.kind])
+            if parameter.texture
+            else {"buffer": handle, "offset": offset, "size": size}
+            for parameter, (handle, offset, size) in zip(
+                step.kernel.parameters, step.ranges, strict=True
+            )
+        }
+        scalars = self.filled(np.frombuffer(step.scalars, U8)) if step.scalars else None
+        if scalars:
+            resources[len(resources)] = {"buffer": scalars.handle}
+        bindings = self._device.create_bind_group(
+            layout=step.pipeline.layout,
+            entries=[{"binding": slot, "resource": item} for slot, item in resources.items()],
+        )
+        return Launch(step.pipeline.pipeline, bindings, step.grid, scalars)
+
+    def record(
+        self, launches: Sequence[Any], uploads: Sequence[Any], downloads: Sequence[Any]
+    ) -> Replay:
+        device, queue = self._device._internal, self._queue._internal
+        ports = [*uploads, *downloads]
+        steps = [(x.pipeline._internal, x.bindings._internal, *x.grid) for x in launches]
+        copies_in = [_copy(p.staging, p.memory) for p in uploads if p.staging is not p.memory]
+        copies_out = [_copy(p.memory, p.staging) for p in downloads if p.staging is not p.memory]
+        set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+        set_bindings = lib.wgpuComputePassEncoderSetBindGroup
+        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+        ready: list[Any] = []
+
+        def encode() -> Any:
+            encoder = checked.wgpuDeviceCreateCommandEncoder(device, NULL)
+            try:
+                for copy in copies_in:
+                    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+                compute = lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
+                for pipeline, bindings, x, y, z in steps:
+                    set_pipeline(compute, pipeline)
+                    set_bindings(compute, 0, bindings, 0, NULL)
+                    dispatch(compute, x, y, z)
+                lib.wgpuComputePassEncoderEnd(compute)
+                lib.wgpuComputePassEncoderRelease(compute)
+                for copy in copies_out:
+                    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+                commands = checked.wgpuCommandEncoderFinish(encoder, NULL)
+            finally:
+                lib.wgpuCommandEncoderRelease(encoder)
+            return ffi.gc(commands, lib.wgpuCommandBufferRelease)
+
+        def replay(held: object = launches) -> None:
+            commands = ready.pop() if ready else encode()
+            for port in ports:
+                if port.is_mapped:
+                    port.is_mapped = False
+                    lib.wgpuBufferUnmap(port.staging.handle._internal)
+            checked.wgpuQueueSubmit(queue, 1, [commands])
+            if ports:
+                for port in uploads:
+                    self._request_map(port, lib.WGPUMapMode_Write)
+                for port in downloads:
+                    self._request_map(port, lib.WGPUMapMode_Read)
+                ready.append(encode())
+                self._finish_maps(ports)
+
+        return replay
+
+    def measure(self, launches: Sequence[Any]) -> list[float]:
+        if "timestamp-query" not in self._features or not launches:
+            return super().measure(launches)
+        times = []
+        for start in range(0, len(launches), 2048):  # A query set holds 4,096.
+            times += self._timestamps(launches[start : start + 2048])
+        return times
+
+    def _timestamps(self, launches: Sequence[Launch]) -> list[float]:
+        stamps = np.empty((len(launches), 2), U64)
+        queries = self._device.create_query_set(type="timestamp", count=stamps.size)
+        results = self._device.create_buffer(size=stamps.nbytes, usage="QUERY_RESOLVE|COPY_SRC")
+        encoder = self._device.create_command_encoder()
+        for number, launch in enumerate(launches):
+            writes = {
+                "query_set": queries,
+                "beginning_of_pass_write_index": 2 * number,
+                "end_of_pass_write_index": 2 * number + 1,
+            }
+            compute = encoder.begin_compute_pass(timestamp_writes=writes)
+            compute.set_pipeline(launch.pipeline)
+            compute.set_bind_group(0, launch.bindings)
+            compute.dispatch_workgroups(*launch.grid)
+            compute.end()
+        encoder.resolve_query_set(queries, 0, stamps.size, results, 0)
+        self._queue.submit([encoder.finish()])
+        self.download(results, stamps.reshape(-1).view(U8))
+        period = lib.wgpuQueueGetTimestampPeriod(self._queue._internal)
+        return list((stamps[:, 1] - stamps[:, 0]) * period / 1e3)
+
+
+def _copy(source: Allocation, destination: Allocation) -> tuple[Any, ...]:
+    return source.handle._internal, 0, destination.handle._internal, 0, source.size

@@ -1,0 +1,251 @@
+"""Limits and failures of the portable runtimes: a clear error, and a device that still works."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support.programs import buffer, constant, program, threads
+
+import fusewright as fw
+from fusewright import selftest
+from fusewright.core.dtypes import F32, I32
+from fusewright.core.program import Binding, Buffer
+from fusewright.lang import loop_cap
+from fusewright.runtimes import open_device
+from fusewright.runtimes.queued import Allocation, QueuedDevice
+
+X = np.arange(64, dtype=F32)
+
+
+@pytest.fixture
+def gpu(runtime):
+    if not isinstance(runtime, QueuedDevice):
+        pytest.skip("the device has a runtime of another kind")
+    return runtime
+
+
+def scaling(target, gain=2.0):
+    k, i = threads(target, 64)
+    k.buffer("y", F32, 64, "output")[i] = (
+        k.buffer("x", F32, 64, "input")[i] * gain + k.buffer("w", F32, 64, "constant")[i]
+    )
+    buffers = [buffer("x", "input", 64), buffer("y", "output", 64), constant("w", X + gain)]
+    return program(target, buffers, [k.finish()])
+
+
+def assert_works(device, gain=2.0):
+    [y] = device.load(scaling(device.target, gain), {}).run([X])
+    assert_array_equal(y, X * gain + X + gain)
+
+
+def with_dispatch(built, **changes):
+    return replace(built, dispatches=(replace(built.dispatches[0], **changes),))
+
+
+def live_allocations():
+    gc.collect()
+    return sum(isinstance(item, Allocation) for item in gc.get_objects())
+
+
+def another(gpu):
+    """A second opening of the device, with nothing cached in memory, that a test may ruin."""
+    return type(gpu)(int(gpu.name.partition(":")[2]))
+
+
+def test_a_failed_compile_quotes_the_driver(gpu):
+    built = scaling(gpu.target)
+    kernel = built.dispatches[0].kernel
+    broken = replace(kernel, source=kernel.source.replace("2.0", "nonsense"))
+    with pytest.raises(fw.Error, match=r"(?s)cannot compile.*nonsense"):
+        gpu.load(with_dispatch(built, kernel=broken), {})
+    assert_works(gpu)
+
+
+def test_running_out_of_memory_releases_the_rest(gpu):
+    built, before = scaling(gpu.target, 5.0), live_allocations()
+    with pytest.raises(fw.Error, match="out of memory") as kept:
+        gpu.load(replace(built, buffers=(*built.buffers, Buffer("huge", "scratch", 1 << 42))), {})
+    assert live_allocations() == before, kept
+    assert_works(gpu)
+
+
+def test_closing_releases_memory_at_once(gpu):
+    before = live_allocations()
+    executable = gpu.load(scaling(gpu.target, 7.0), {})
+    executable.run([X])
+    executable.enqueue([gpu.filled(X)], [gpu.allocate(256)])
+    executable.close()
+    assert live_allocations() == before
+    with pytest.raises(fw.Error, match="closed"):
+        executable.run([X])
+
+
+def test_freed_and_short_memory_is_refused(gpu):
+    executable, x, y = gpu.load(scaling(gpu.target), {}), gpu.filled(X), gpu.allocate(256)
+    executable.enqueue([x], [y])
+    with pytest.raises(fw.Error, match="256 bytes"):
+        executable.enqueue([x], [gpu.allocate(64)])
+    y.free()
+    with pytest.raises(fw.Error, match="freed"):
+        executable.enqueue([x], [y])
+    assert_works(gpu)
+
+
+def test_dispatches_past_a_limit_are_refused(gpu):
+    built, target = scaling(gpu.target), gpu.target
+    with pytest.raises(fw.Error, match="workgroups along one axis"):
+        gpu.load(with_dispatch(built, grid=(target.max_grid + 1, 1, 1)), {})
+    bindings = (Binding(0, 0, target.max_binding_bytes + 16),) * 3
+    with pytest.raises(fw.Error, match="bytes in one buffer"):
+        gpu.load(with_dispatch(built, bindings=bindings), {})
+
+
+def test_long_loops_are_right_or_refused(runtime):
+    k, i = threads(runtime.target, 64)
+    count, total = k.buffer("count", I32, 1, "input")[0], k.variable(i)
+    error_word = k.buffer("error", I32, 1, "output").memory
+    with k.loop(100), k.loop(count) as step:
+        total.value = (total.value ^ step) + 1
+    k.buffer("y", I32, 64, "output")[i] = total.value
+    function = loop_cap.guard_loops(k.finish(), runtime.target, error_word, 1)
+    buffers = [buffer("count", "input", 1, I32), buffer("y", "output", 64, I32)]
+    buffers.append(buffer("error", "error", 1, I32))
+    executable = runtime.load(program(runtime.target, buffers, [function], errors=("cut",)), {})
+    for count in (700, 600):
+        expected = np.arange(64)
+        for step in list(range(count)) * 100:
+            expected = (expected ^ step) + 1
+        try:
+            assert_array_equal(executable.run([np.array([count], I32)])[0], expected)
+        except fw.Error:
+            assert 0 < runtime.target.max_loop_iterations < 100 * count
+
+
+def test_many_threads_load_run_and_drop_at_once(gpu):
+    def work(number):
+        for _ in range(10):
+            assert_works(gpu, 2.0 + number % 3)
+
+    with ThreadPoolExecutor(4) as pool:
+        running = pool.map(work, range(4))
+        work(0)
+        list(running)
+
+
+def test_work_queued_on_one_thread_is_seen_by_another(gpu):
+    executable, x, y = gpu.load(scaling(gpu.target), {}), gpu.filled(X), gpu.allocate(256)
+    out = np.empty(64, F32)
+    for step in range(5):
+        x.write(X + step)
+        executable.enqueue([x], [y])
+        reader = threading.Thread(target=y.read, args=(out,))
+        reader.start()
+        reader.join()
+        assert_array_equal(out, 3 * X + 2 * step + 2)
+
+
+def test_an_interrupted_run_leaves_the_program_usable(gpu):
+    executable = gpu.load(scaling(gpu.target), {})
+    executable.run([X])
+    for position in range(0, 400, 7):
+        events = iter(range(position))
+
+        def interrupt(frame, event, argument, events=events):
+            if event in ("c_return", "return") and next(events, None) is None:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            executable.run([-X])
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert_array_equal(executable.run([X])[0], 3 * X + 2)
+
+
+def test_driver_binaries_are_cached_and_bad_ones_rebuilt(gpu, tmp_path, monkeypatch):
+    from fusewright.core import cache
+
+    if gpu.api not in ("gles", "opencl"):
+        pytest.skip("the API has no program binaries")
+    monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
+    written, write = [], cache.write
+    monkeypatch.setattr(cache, "write", lambda key, data: (written.append(key), write(key, data)))
+
+    def start():
+        device = another(gpu)
+        device.is_software = False
+        assert_works(device, 11.0)
+
+    start()
+    start()
+    assert len(written) == 1
+    write(written[0], b"what an older driver left")
+    start()
+    assert len(written) == 2
+
+
+def test_the_self_test_catches_a_wrong_device_and_remembers_a_pass(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(selftest, "_passed", set())
+    with monkeypatch.context() as patch:
+        record = gpu.record
+        patch.setattr(gpu, "record", lambda launches, *ports: record([], *ports))
+        with pytest.raises(fw.Error, match="wrong results"):
+            selftest.require_working(gpu)
+    selftest.require_working(gpu)
+    selftest._passed.clear()
+    monkeypatch.setattr(gpu, "load", lambda *args: pytest.fail("the pass was not cached"))
+    selftest.require_working(gpu)
+
+
+def test_a_lost_device_raises(gpu, monkeypatch):
+    device = another(gpu)
+    executable = device.load(scaling(device.target), {})
+    if gpu.api == "webgpu":
+        executable.run([X])
+        device._device.destroy()
+    elif gpu.api == "gles":
+        from fusewright.runtimes.gles import device as module
+
+        real, context_lost = module.entry, 0x0507
+        stand_in = lambda name, *a: (
+            (lambda: context_lost) if name == "glGetError" else real(name, *a)
+        )
+        monkeypatch.setattr(module, "entry", stand_in)
+    else:
+        pytest.skip("the driver cannot be made to lose its device")
+    for _ in range(2):
+        with pytest.raises(fw.Error, match="lost"):
+            executable.run([X])
+
+
+@pytest.mark.parametrize("api", ["gles", "opencl", "webgpu"])
+def test_an_absent_driver_says_how_to_get_one(api, tmp_path):
+    names = (
+        "OCL_ICD_VENDORS",
+        "VK_DRIVER_FILES",
+        "VK_ICD_FILENAMES",
+        "__EGL_VENDOR_LIBRARY_FILENAMES",
+    )
+    if sys.platform != "linux":
+        pytest.skip("drivers are hidden through the Linux loaders' variables")
+    script = f"from fusewright.runtimes import open_device; open_device('{api}')"
+    environment = os.environ | dict.fromkeys(names, str(tmp_path / "none"))
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert f"DeviceError: {api} is not available" in result.stderr and "install" in result.stderr
+
+
+def test_an_index_past_the_last_device(gpu):
+    with pytest.raises(fw.Error, match="there is no"):
+        open_device(f"{gpu.api}:99")
