@@ -16,7 +16,7 @@ from onnx import AttributeProto
 
 from fusewright.core.dtypes import F32, I64, HostArray
 from fusewright.core.errors import ModelError, UnsupportedError
-from fusewright.frontends.onnx import extents, files
+from fusewright.frontends.onnx import files, folding
 from fusewright.frontends.onnx.operators import control
 from fusewright.frontends.onnx.registry import (
     LOWERINGS,
@@ -42,7 +42,7 @@ OLDEST_OPSET = 7
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 # These give the same result on a constant that was widened exactly.
-_WIDENING = ("DequantizeLinear", "Cast", "GatherBlockQuantized")
+_WIDENING = ("DequantizeLinear", "Cast")
 
 
 def read(source: files.Source) -> Network:
@@ -199,7 +199,7 @@ class _Reader:
         try:
             values = {name: self.attribute(name, a, scope) for name, a in attributes.items()}
             captured = self.capture(values)
-            node = Node(domain, kind, opset, values, tuple(map(bool, outputs)))
+            node = Node(domain, kind, opset, values, tuple(map(bool, outputs)), tuple(outputs))
             if (domain, kind) in LOWERINGS:
                 check_node(node, list(map(bool, inputs)))
             elif not _has_definition(node):
@@ -337,7 +337,7 @@ def _lower(
     try:
         if (node.domain, node.kind) not in LOWERINGS:
             raise UseDefinition
-        results = extents.fold(node, inputs) or call_lowering(node, inputs)
+        results = folding.fold(node, inputs) or call_lowering(node, inputs)
     except UseDefinition:
         given = [tensor for tensor in inputs if tensor is not None]
         results = inline(_definition(node, attributes, opsets, inputs), given)

@@ -44,6 +44,7 @@ class Node:
     opset: int
     attributes: Mapping[str, Any]
     wanted: tuple[bool, ...]  # Whether each output is named.
+    identity: tuple[str, ...] = ()  # Its outputs' names, which no other node has.
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]
@@ -81,7 +82,11 @@ def _signature(function: Callable[..., Any]) -> _Signature:
     return _Signature(
         tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
         frozenset(
-            p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_POSITIONAL
+            p.name
+            for p in parameters
+            if p.default is p.empty
+            and p.kind is not p.VAR_POSITIONAL
+            and types.NoneType not in typing.get_args(hints.get(p.name))
         ),
         any(p.kind is p.VAR_POSITIONAL for p in parameters),
         {p.name: hints[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY},

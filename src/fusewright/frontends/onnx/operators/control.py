@@ -18,10 +18,10 @@ import numpy as np
 from fusewright.core.dtypes import I64, HostArray
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent, hint
-from fusewright.frontends.onnx.extents import extent
 from fusewright.frontends.onnx.registry import Ints, Node, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import Call, NeedsHost, Network, inline
+from fusewright.graph.shapes import extent
 from fusewright.graph.tensor import NeedsValue, Tensor
 
 MAX_UNROLLED = 1024  # Operators, summed over the trips of a loop and of those around it.

@@ -4,10 +4,10 @@ from typing import Literal, TypeAlias
 
 from fusewright.core.dtypes import I32, I64
 from fusewright.core.errors import ModelError
-from fusewright.frontends.onnx.extents import ExtentTensor, extent, extents
 from fusewright.frontends.onnx.operators.movement import along, positions
 from fusewright.frontends.onnx.registry import Ints, Node, lowers
 from fusewright.graph import ops
+from fusewright.graph.shapes import ExtentTensor, extent, extents
 from fusewright.graph.tensor import Tensor
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]

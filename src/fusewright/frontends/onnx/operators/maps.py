@@ -10,7 +10,7 @@ import numpy as np
 from fusewright.core.dtypes import register_dtype
 from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.files import to_dtype
-from fusewright.frontends.onnx.registry import MICROSOFT, Tensors, lowers
+from fusewright.frontends.onnx.registry import LOWERINGS, MICROSOFT, Floats, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
 from fusewright.lang import affine, maths
@@ -253,3 +253,8 @@ def dropout(
     if training is not None and training.known() and (ratio is None or ratio.known()):
         raise UnsupportedError("dropout in training mode: export the model for inference")
     return x, ops.full(x.shape, True, bool)
+
+
+def activation(kind: str, x: Tensor, parameters: Floats = ()) -> Tensor:
+    """An operator of this module by name, with its alpha and beta."""
+    return LOWERINGS["", kind](x, **dict(zip(("alpha", "beta"), parameters, strict=False)))  # type: ignore[no-any-return]

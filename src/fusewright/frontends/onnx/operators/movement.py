@@ -8,10 +8,10 @@ import numpy as np
 from fusewright.core.dtypes import F32, HostArray
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent, Symbolic, ceil_div, product, same
-from fusewright.frontends.onnx.extents import ExtentTensor, extent, extents, from_extents, integers
 from fusewright.frontends.onnx.files import to_dtype
 from fusewright.frontends.onnx.registry import MICROSOFT, Ints, Node, Tensors, lowers
 from fusewright.graph import ops
+from fusewright.graph.shapes import ExtentTensor, extent, extents, from_extents, integers
 from fusewright.graph.tensor import Tensor
 
 

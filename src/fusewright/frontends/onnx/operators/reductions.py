@@ -6,10 +6,10 @@ from functools import partial
 
 from fusewright.core.dtypes import F32, register_dtype
 from fusewright.core.extent import product
-from fusewright.frontends.onnx.extents import extent, integers
 from fusewright.frontends.onnx.operators.movement import flatten, positions
 from fusewright.frontends.onnx.registry import Ints, Node, Tensors, lowers
 from fusewright.graph import ops
+from fusewright.graph.shapes import extent, integers
 from fusewright.graph.tensor import Tensor
 
 

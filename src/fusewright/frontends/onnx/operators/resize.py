@@ -3,18 +3,19 @@
 import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from fusewright.core.dtypes import F32, I32, HostArray, register_dtype
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent, hint, same
-from fusewright.frontends.onnx.extents import extents
 from fusewright.frontends.onnx.operators.movement import along
 from fusewright.frontends.onnx.registry import Ints, Node, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import check_size
+from fusewright.graph.sampling import cubic_weights
+from fusewright.graph.shapes import extents
 from fusewright.graph.tensor import Tensor
 
 Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "cubic"]
@@ -231,9 +232,3 @@ def _by_table(x: Tensor, axis: _Axis, where: HostArray, method: _Method) -> Tens
         for index, weight in zip(indices.T, weights.T, strict=True)
     ]
     return reduce(ops.add, terms)
-
-
-def cubic_weights(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys' kernel, within one element of the sample and between one and two."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return near, ((distance - 5) * distance + 8) * distance * a - 4 * a

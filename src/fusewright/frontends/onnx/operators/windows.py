@@ -9,12 +9,12 @@ import numpy as np
 
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent, ceil_div, larger
-from fusewright.frontends.onnx.extents import extents, integers
 from fusewright.frontends.onnx.operators import quantised
 from fusewright.frontends.onnx.operators.movement import positions
 from fusewright.frontends.onnx.operators.reductions import widened
 from fusewright.frontends.onnx.registry import Ints, Node, Tensors, lowers
 from fusewright.graph import ops
+from fusewright.graph.shapes import extents, integers
 from fusewright.graph.tensor import Tensor
 
 AutoPad: TypeAlias = Literal["", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
