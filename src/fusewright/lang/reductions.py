@@ -140,5 +140,5 @@ def _read(board: Array, slot: Value, like: Value) -> Value:
 
 def _guard_reuse(k: Writer) -> None:
     """In a loop, the next round must not overwrite what a slower thread is still reading."""
-    if len(k._blocks) > 1:
+    if k.is_nested:
         k.barrier()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import singledispatch
 
-from fusewright.core.dtypes import register_dtype
+from fusewright.core.dtypes import F32, register_dtype
 from fusewright.core.errors import ModelError, UnsupportedError
+from fusewright.core.extent import same
 from fusewright.graph import primitives as p
 from fusewright.graph.ops import reductions
 from fusewright.graph.ops.making import broadcast_shapes, build
@@ -17,8 +18,8 @@ from fusewright.graph.tensor import Tensor
 
 
 def _along(op: p.Primitive, x: Tensor, axis: int) -> Tensor:
-    rows = moveaxis(x, axis, -1)
-    return moveaxis(build(op, [rows], rows.shape, x.dtype), -1, axis)
+    rows = moveaxis(x if x.dtype.kind == "f" else astype(x, F32), axis, -1)
+    return moveaxis(build(op, [rows], rows.shape, rows.dtype), -1, axis)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -52,7 +53,17 @@ def attention(
     broadcast_shapes((q.shape[-2], k.shape[-2]), *(t.shape[-2:] for t in biases))
     inputs = [broadcast_to(t, (*batch, *t.shape[-2:])) for t in (q, k, v)]
     op = p.Attention(int(q.shape[-1]) ** -0.5 if scale is None else float(scale), safe)
+    if not fits_one_kernel(q, v) or same(k.shape[-2], 0):
+        return astype(decompose(op, inputs + biases), q.dtype)
     return build(op, inputs + biases, (*batch, q.shape[-2], v.shape[-1]), q.dtype)
+
+
+def fits_one_kernel(*operands: Tensor) -> bool:
+    """Whether attention's heads are small enough for registers and shared memory."""
+    return all(
+        register_dtype(x.dtype) == F32 and isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= 256
+        for x in operands
+    )
 
 
 @singledispatch

@@ -15,6 +15,7 @@ from fusewright.core.dtypes import F32, register_dtype
 from fusewright.core.extent import Extent, Symbolic, product, same, same_shape
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
+from fusewright.graph.ops.composites import fits_one_kernel
 from fusewright.graph.rewrites.algebra import (
     Expansion,
     Polynomial,
@@ -189,7 +190,7 @@ def recognise_attention(rewriter: Rewriter) -> None:
         if scores is None or any(t.dtype.kind != "f" for t in (v, *scores.product.inputs)):
             return None
         (q, q_scale), (keys, k_scale) = (_unscaled(rewriter, t) for t in scores.product.inputs)
-        if not fits_one_kernel(q.shape[-1], v.shape[-1]) or (keys.ndim == 2) != (v.ndim == 2):
+        if not fits_one_kernel(q, v) or (keys.ndim == 2) != (v.ndim == 2):
             return None
         batch = tensor.shape[:-2] if scores.batch is None else scores.batch
         q, keys, v = (
@@ -203,11 +204,6 @@ def recognise_attention(rewriter: Rewriter) -> None:
 
     if rewriter.contains(p.Softmax):
         rewriter.apply(rule)
-
-
-def fits_one_kernel(*depths: Extent) -> bool:
-    """Whether heads are small enough for a thread's registers."""
-    return all(isinstance(depth, int) and depth <= 256 for depth in depths)
 
 
 def _keeps_matrix(view: Tensor) -> bool:

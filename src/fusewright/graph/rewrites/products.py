@@ -14,6 +14,7 @@ from fusewright.graph import primitives as p
 from fusewright.graph.rewrites.algebra import Expansion, Polynomial, formula_of
 from fusewright.graph.rewrites.engine import Rewriter, with_inputs
 from fusewright.graph.tensor import Tensor, consumers
+from fusewright.lang import maths
 
 _ALIGNMENT = 8  # Columns. A merged product's parts start on a whole vector.
 
@@ -60,7 +61,7 @@ class Affine:
             return self.x + bias if bias.any() else self.x
         if not bias.any():
             return self.x * scale
-        return ops.elementwise(lambda v, s, b: v * s + b, self.x, scale, bias)
+        return ops.elementwise(maths.fma, self.x, scale, bias)
 
 
 def _evaluate(polynomial: Polynomial) -> HostArray:
