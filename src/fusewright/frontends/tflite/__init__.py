@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from fusewright.frontends.tflite.builder import build_network
-from fusewright.frontends.tflite.file import parse
-from fusewright.graph.network import Network
+if TYPE_CHECKING:
+    from fusewright.graph.network import Network
 
 
-def read(source: str | os.PathLike[str] | bytes) -> Network:
+def read(
+    source: str | os.PathLike[str] | bytes,
+    custom_ops: Mapping[str, Callable[..., Any]] | None = None,
+) -> Network:
     """The model's main subgraph."""
-    return build_network(parse(source))
+    from fusewright.frontends.tflite.builder import Builder
+    from fusewright.frontends.tflite.file import parse
+
+    content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    return Builder(parse(content), custom_ops).network(0)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
-import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,9 +23,8 @@ from fusewright.frontends.tflite.structure import (
     Subgraph,
     TensorInfo,
 )
+from fusewright.graph.network import MAX_ELEMENTS, MAX_RANK
 
-MAX_RANK = 16
-MAX_ELEMENTS = (1 << 31) - 1
 # Tensors, operators, operands and so on, in the whole file. Tables can be shared, so that a small
 # file may describe any number of them.
 MAX_ENTRIES = 2_000_000
@@ -62,31 +59,12 @@ def reporting_corruption() -> Iterator[None]:
         ) from error
 
 
-def parse(source: str | os.PathLike[str] | bytes) -> ModelFile:
-    content = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else _map(source)
+def parse(content: bytes) -> ModelFile:
+    """Constants are views of `content`."""
     if content[4:8] != b"TFL3":
-        raise ModelError(f"this is not a TFLite model: {_describe(content[:64])}")
+        raise ModelError("this is not a TFLite model: it lacks the TFL3 identifier")
     with reporting_corruption():
         return _Parser(content).model()
-
-
-def _map(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
-    try:
-        with open(path, "rb") as file:
-            empty = os.fstat(file.fileno()).st_size == 0
-            return b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise ModelError(f"cannot open '{os.fspath(path)}': {error.strerror}") from error
-
-
-def _describe(start: bytes) -> str:
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; run `git lfs pull`"
-    if start.lstrip().startswith(b"<"):
-        return "it is a web page; download the raw file"
-    if b"PK\x03\x04" in start[:8]:
-        return "it is a zip or .task bundle; unzip it and load a .tflite file from inside"
-    return "it lacks the TFL3 identifier" if start else "it is empty"
 
 
 def _has_field(accessor: Any, slot: int) -> bool:
@@ -105,7 +83,7 @@ def _view(kind: str, table: Table) -> Any:
 
 
 class _Parser:
-    def __init__(self, content: bytes | mmap.mmap) -> None:
+    def __init__(self, content: bytes) -> None:
         self.content = content
         self.root = tflite.Model.GetRootAs(content)
         self.entries = 0
@@ -217,7 +195,8 @@ class _Parser:
         return Node(index, kind, inputs, outputs, intermediates, options, custom)
 
     def tensor(self, index: int, table: Any, keys: set[str]) -> TensorInfo:
-        name = key = self.text(table.Name())
+        name = self.text(table.Name())
+        key = f"_{name}" if name.startswith("@") else name  # That marks a variable.
         while key in keys:
             key = f"{key}#{index}"
         keys.add(key)

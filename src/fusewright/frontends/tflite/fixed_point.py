@@ -5,7 +5,6 @@ It runs once per output element, so the common cases stay short and within 32 bi
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -157,22 +156,6 @@ def _product_128(x: Value, high: Value, low: Value) -> tuple[Value, Value]:
 
 def leading_zeros(x: Value) -> Value:
     return apply("clz", x)
-
-
-def exp_of_negative(x: Value) -> Value:
-    """From 26 fraction bits to 31: a series around -1/8, times a factor for each higher bit."""
-    multiply, quarter = doubling_high_multiply, 1 << 24
-    rest = (x & (quarter - 1)) - quarter
-    near = rest * 32 + (1 << 28)
-    square = multiply(near, near)
-    higher = rounding_shift(multiply(square, square), 2) + multiply(square, near)
-    series = near + rounding_shift(multiply(higher, _fraction(1 / 3)) + square, 1)
-    centre = _fraction(math.exp(-1 / 8))
-    result = centre + multiply(centre, series)
-    for power in range(-2, 5):
-        factor = _fraction(math.exp(-(2.0**power)))
-        result = select((rest - x) & (1 << (26 + power)) != 0, multiply(result, factor), result)
-    return select(x == 0, ONE, result)
 
 
 def reciprocal_of_one_plus(x: Value) -> Value:

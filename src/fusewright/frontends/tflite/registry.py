@@ -21,11 +21,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from fusewright.core.errors import Error, ModelError, UnsupportedError
+from fusewright.core.dtypes import HostArray
+from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.tflite.quantization import Stored, dequantize, quantize
 from fusewright.frontends.tflite.structure import Node, TensorInfo
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
+from fusewright.graph.network import NeedsHost
 from fusewright.graph.tensor import Tensor
 
 Ints: TypeAlias = list[int]
@@ -34,14 +36,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule that `moves` only selects and arranges elements.
+    """A rule that `moves` only selects and arranges elements. It sees quantised operands as they
+    are stored, and is run on each part of complex ones.
 
-    It sees quantised operands as they are stored, and is run on each part of complex ones.
+    `on_host` is the reason why the operator needs its operands' contents. After its outputs, a rule
+    returns new values for the inputs at the positions that `updates` gives. One with `memory` has
+    a variable of its own: it takes it as the keyword `memory`, and returns its next value last.
     """
 
     function: Callable[..., Any]
     moves: bool = False
     takes_complex: bool = False
+    on_host: str = ""
+    updates: Callable[[Node], Sequence[int]] = lambda node: ()
+    memory: Callable[[Node], HostArray] | None = None
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -60,7 +68,7 @@ RULES: dict[str, Rule] = {}
 INTEGER_RULES: dict[str, Rule] = {}
 
 
-def lowers(*kinds: str, integer: bool = False, **traits: bool) -> Callable[[Function], Function]:
+def lowers(*kinds: str, integer: bool = False, **traits: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         (INTEGER_RULES if integer else RULES).update(dict.fromkeys(kinds, Rule(function, **traits)))
         return function
@@ -82,16 +90,16 @@ def bind(node: Node) -> Callable[[Sequence[Tensor | None]], list[Tensor]]:
     options = read_options(rule.parameters, node)
 
     def lower(inputs: Sequence[Tensor | None]) -> list[Tensor]:
-        try:
+        if rule.on_host and any(x is not None and x.data is None for x in inputs):
+            raise NeedsHost(rule.on_host)
+        if rule.memory:
+            results = _apply(rule, node, inputs[:-1], {**options, "memory": inputs[-1]})
+        else:
             results = _apply(rule, node, inputs, options)
-        except Error:
-            raise
-        except (ArithmeticError, IndexError, ValueError) as error:
-            # Rules unpack shapes and index lists freely; a wrong rank or length ends up here.
-            raise ModelError(f"the operands or options are invalid ({error})") from error
         if len(results) < len(node.outputs):
             raise ModelError(f"{len(node.outputs)} outputs are declared for {len(results)} results")
-        return [*map(_as_declared, results, node.outputs), *results[len(node.outputs) :]]
+        kept = len(results) - len(RULES[node.kind].updates(node)) - bool(rule.memory)
+        return [*map(_as_declared, results, node.outputs), *results[kept:]]
 
     return lower
 
@@ -103,6 +111,8 @@ def _check_operands(rule: Rule, node: Node) -> None:
         raise ModelError(f"{where} takes {len(rule.operands)} inputs, not {len(node.inputs)}")
     if not node.outputs:
         raise ModelError(f"{where} has no output")
+    if any(i and i.type == "RESOURCE" for i in (*node.inputs, *node.outputs)):
+        raise UnsupportedError(f"{where} cannot take a variable's handle")
     for position in range(max(len(node.inputs), len(rule.operands))):
         parameter = rule.operand(position)
         absent = position >= len(node.inputs) or node.inputs[position] is None

@@ -93,3 +93,8 @@ class Signature:
 class ModelFile:
     subgraphs: tuple[Subgraph, ...]
     signatures: Mapping[str, Signature]
+
+
+def variable_name(subgraph: int, info: TensorInfo) -> str:
+    """What a variable tensor is called in the model's state."""
+    return f"@{subgraph}:{info.key}"

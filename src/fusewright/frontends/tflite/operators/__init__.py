@@ -2,10 +2,18 @@
 
 from fusewright.frontends.tflite.operators import (  # noqa: F401
     arithmetic,
+    creation,
+    custom,
+    detection,
+    indexing,
     integer_arithmetic,
     integer_layers,
+    integer_recurrent,
     layers,
     movement,
+    random,
+    recurrent,
     reductions,
+    spectral,
     tables,
 )

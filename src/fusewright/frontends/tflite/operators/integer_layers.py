@@ -19,6 +19,7 @@ from fusewright.frontends.tflite.operators.reductions import reduced_axes
 from fusewright.frontends.tflite.operators.tables import interpolated, levels, look_up, tabulated
 from fusewright.frontends.tflite.quantization import Stored, activation_limits, limits, parameters
 from fusewright.frontends.tflite.registry import Ints, lowers
+from fusewright.frontends.tflite.series import Words
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
@@ -94,11 +95,6 @@ def softmax(x: Stored, *, beta: float, node: Node) -> Tensor:
     multiplier = Multiplier.of(min(beta * x.scale * (1 << 26), (1 << 30) - 1))
     reach = (31 << 26) >> max(int(multiplier.exponent), 0)
 
-    def exponential(gap: Value) -> Value:
-        return select(
-            gap > reach, 0, fixed_point.exp_of_negative(rescale(-gap, multiplier, math.inf))
-        )
-
     def inverse(total: Value) -> Value:
         normalized = total << fixed_point.leading_zeros(total)
         return fixed_point.reciprocal_of_one_plus(normalized & fixed_point.ONE)
@@ -111,10 +107,11 @@ def softmax(x: Stored, *, beta: float, node: Node) -> Tensor:
         steps = select(shift > 31, 0, rounding_shift(fraction, maths.minimum(shift, 31)))
         return maths.minimum(steps + least, most)
 
-    table = ops.elementwise(exponential, np.arange(256, dtype=I32))
-    coarse = ops.elementwise(lambda weight: rounding_shift(weight, 12), table)
-    total = ops.sum(look_up(coarse.known(), below_top), -1, keepdims=True)
-    operands = look_up(table.known(), below_top), ops.elementwise(inverse, total), total
+    gaps, words = np.arange(256), Words(32)
+    scaled = ops.elementwise(lambda v: rescale(v, multiplier, math.inf), -gaps.astype(I32)).known()
+    table = np.where(gaps > reach, 0, words.exp_of_negative(scaled.astype(I64), 5))
+    total = ops.sum(look_up(words.shifted(table, -12).astype(I32), below_top), -1, keepdims=True)
+    operands = look_up(table.astype(I32), below_top), ops.elementwise(inverse, total), total
     return ops.elementwise(share, *operands, dtype=node.output.dtype)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -103,26 +102,6 @@ def transpose_conv(
         raise ModelError(f"the weights do not give the shape {shape}")
     spread = partial(ops.conv_transpose, size=(height, width), stride=stride, before=before)
     return layer(Product(spread, sums=sums), x, weights, bias, fused_activation_function, node)
-
-
-def custom_integers(node: Node, count: int) -> tuple[int, ...]:
-    """MediaPipe's operators store a C struct as their options."""
-    if len(node.custom_options) < 4 * count:
-        raise ModelError("the custom options are too short")
-    return struct.unpack_from(f"<{count}i", node.custom_options)
-
-
-@lowers("Convolution2DTransposeBias")
-def transpose_conv_with_bias(x: Tensor, w: Tensor, bias: Tensor, *, node: Node) -> Tensor:
-    padding, stride_w, stride_h = custom_integers(node, 3)
-    size, before = [], []
-    for extent, taps, step in zip(x.shape[1:3], w.shape[1:3], (stride_h, stride_w), strict=True):
-        same = padding_name(padding - 1) == "same"
-        crop = larger(taps - (extent - 1) % step - 1, 0) if same else 0
-        size.append(step * (extent - 1) + taps - crop)
-        before.append(crop // 2)
-    y = ops.conv_transpose(x, w, size, (stride_h, stride_w), before)
-    return y + channel_vector(bias, y)
 
 
 @lowers("CONV_3D", "CONV_3D_TRANSPOSE")
