@@ -1,0 +1,1 @@
+"""Times Fusewright beside its peers in one run: `python -m benchmarks --help`."""

@@ -1,0 +1,75 @@
+"""The command line."""
+
+import json
+import os
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from benchmarks import harness, report
+from benchmarks.suites import SUITES, Settings
+from fusewright.runtimes.cpu.toolchain import usable_cores
+
+
+def main(
+    suites: Annotated[list[str], Argument(help=f"Any of: {', '.join(SUITES)}.")],
+    rows: Annotated[str, Option(help="A regular expression over 'table title: row'.")] = "",
+    devices: Annotated[str, Option(help="Comma-separated, instead of each suite's own.")] = "",
+    precisions: str = "fp16,fp32",
+    threads: Annotated[int, Option(help="For both sides on the CPU.")] = min(usable_cores(), 4),
+    peer: Annotated[bool, Option(help="Time the peers too.")] = True,
+    tune: Annotated[bool, Option(help="Tune first, one model at a time.")] = False,
+    seconds: Annotated[float, Option(help="Of timing, for each figure.")] = 0.3,
+    percentile: Annotated[float, Option(help="Of the times; 0 suits a busy machine.")] = 50,
+    together: Annotated[int, Option(help="Processes that get ready at once.")] = 3 * usable_cores(),
+    patience: Annotated[float, Option(help="Seconds that they may take.")] = 400,
+    profile: Annotated[bool, Option(help="Add each of our kernels' times to the JSON.")] = False,
+    exports: Annotated[Path | None, Option(help="A folder that keeps the ONNX exports.")] = None,
+    output: Annotated[Path | None, Option("--json", help="Write every figure here too.")] = None,
+) -> None:
+    """Time Fusewright beside its peers, check the results, and print Markdown tables.
+
+    Exits with 1 if one of our rows failed or was wrong.
+    """
+    if unknown := set(suites) - SUITES.keys():
+        raise typer.BadParameter(f"unknown suite {min(unknown)}: choose from {', '.join(SUITES)}")
+    # Dozens of processes would each start a pool for every core, only to build their models.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with tempfile.TemporaryDirectory() as scratch:
+        chosen = [device for device in devices.split(",") if device]
+        settings = Settings(chosen, precisions.split(","), threads, exports or Path(scratch), tune)
+        tables = []
+        for table in (table for suite in suites for table in SUITES[suite](settings)):
+            kept = [row for row in table.rows if re.search(rows, f"{table.title}: {row.label}")]
+            if kept:
+                kept = kept if peer else [replace(row, peers=()) for row in kept]
+                tables.append(replace(table, rows=kept, title=table.title + ", tuned" * tune))
+        if not tables:
+            raise typer.BadParameter("no row matches")
+        wanted = (
+            job
+            for table in tables
+            for row in table.rows
+            for job in (*row.peers, row.ours, row.reference)
+            if job
+        )
+        results: dict[harness.Job, harness.Result] = {}
+        jobs = list(dict.fromkeys(wanted))
+        for wave in harness.run(jobs, 1 if tune else together, seconds, patience, profile):
+            results |= wave
+            summaries = [report.summarise(table, results, percentile) for table in tables]
+            if output:
+                output.write_text(json.dumps(summaries))
+    print("\n".join(map(report.markdown, tables, summaries)))
+    if any(row["ours"]["failure"] for summary in summaries for row in summary["rows"]):
+        raise typer.Exit(1)
+
+
+if __name__ == "__main__":
+    typer.run(main)

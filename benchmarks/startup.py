@@ -1,0 +1,61 @@
+"""The time from a new process to its first result, and that of the import alone."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks.harness import Contender
+from benchmarks.workloads import CorpusModel
+
+_OURS = """
+import fusewright as fw
+model = fw.load(sys.argv[1], device=sys.argv[2])
+model(numpy.ones(shape, numpy.float32))
+"""
+_LITERT = """
+from benchmarks.peers import litert_gpu_function
+litert_gpu_function(sys.argv[1], "fp32")([numpy.ones(shape, numpy.float32)])
+"""
+_DRIVER_CACHES_OFF = {
+    "CUDA_CACHE_DISABLE": "1", "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true",
+    "POCL_KERNEL_CACHE": "0", "PYOPENCL_NO_CACHE": "1",
+}  # fmt: skip
+
+
+def _printed(script: str, *arguments: str, **environment: str) -> float:
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        env=os.environ | environment, capture_output=True, text=True,
+    )  # fmt: skip
+    if done.returncode:
+        raise RuntimeError(done.stderr[-600:])
+    return float(done.stdout.split()[-1])
+
+
+def first_result(workload: CorpusModel, device: str | None, is_warm: bool) -> Contender:
+    """Without a device it is LiteRT's GPU accelerator. The process's exit is not counted."""
+    script = (
+        f"import sys, time, numpy\nshape = {workload.inputs()[0].shape}"
+        f"{_OURS if device else _LITERT}print(time.time())"
+    )
+
+    def elapsed(**environment: str) -> float:
+        start = time.time()
+        return _printed(script, str(workload.path), device or "", **environment) - start
+
+    def cold() -> float:
+        with tempfile.TemporaryDirectory() as empty:
+            return elapsed(FUSEWRIGHT_CACHE_DIR=empty, **_DRIVER_CACHES_OFF)
+
+    if is_warm:
+        elapsed()
+    return Contender({"host": elapsed if is_warm else cold})
+
+
+def import_time() -> Contender:
+    script = "import numpy, time\nt = time.time()\nimport fusewright\nprint(time.time() - t)"
+    return Contender({"host": lambda: _printed(script)})
