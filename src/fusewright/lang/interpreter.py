@@ -69,7 +69,7 @@ def interpret(
         arguments[argument] = CheckedMemory(data, flags, races=is_output)
     extents = extents or {}
     count = prod(evaluate(extent, extents) for extent in function.grid)
-    step = _batch_size(function, extents)
+    step = max(_batch_size(function, extents) // target.max_cluster, 1) * target.max_cluster
     with np.errstate(all="ignore"):
         for first in range(0, count, step):
             workgroups = np.arange(first, min(first + step, count))
@@ -233,8 +233,7 @@ class Machine:
         culprit = "a thread"
         if who is not None:
             culprit = self.describe_thread(*np.argwhere(who)[0][:2])
-        origin = getattr(self.statement, "origin", "")
-        place = f"{origin}: " if origin else ""
+        place = f"{self.statement.origin}: " if self.statement.origin else ""
         raise KernelError(f"{place}in kernel '{self.function.name}', {culprit} {problem}")
 
     def describe_thread(self, workgroup: int, thread: int) -> str:

@@ -106,7 +106,7 @@ class Writer:
         self._scalars: list[Value] = []
         self._builtins: dict[str, Value] = {}
         self._count = 0
-        self._before_wait = Block(Scope(1))
+        self.before_wait = Block(Scope(1))
         self._after_wait = Block(Scope(2))
         self._blocks = [Block(Scope(3))]
         self._in_grid: Value | None = None
@@ -307,7 +307,7 @@ class Writer:
         if not is_global and memory not in self._sealed:
             return self.produce("load", dtype, width, (index, mask, fill), memory)
         key = (memory, dtype, width, index, mask, fill)
-        for block in (self._before_wait, self._after_wait, *self._blocks):
+        for block in (self.before_wait, self._after_wait, *self._blocks):
             if key in block.loads:
                 return block.loads[key]
         block = self.block
@@ -317,14 +317,14 @@ class Writer:
             early = memory.space == "constant"
             if self.is_nested:  # It leaves the conditions that kept it in range.
                 mask = mask & (index >= 0) & (index + width <= memory.nbytes // dtype.itemsize)
-            block = self._before_wait if early else self._after_wait
+            block = self.before_wait if early else self._after_wait
         result = self.produce("load", dtype, width, (index, mask, fill), memory, block=block)
         block.loads[key] = result
         return result
 
     def finish(self, header: Sequence[str] = ()) -> Function:
         wait = [Statement("wait")] if self.target.dependent_launch else []
-        body = self._before_wait.statements + wait + self._after_wait.statements
+        body = self.before_wait.statements + wait + self._after_wait.statements
         body += self.block.statements
         if self._in_grid is not None:
             body = [Statement("if", (), (self._in_grid,), bodies=(body, []))]
