@@ -7,12 +7,22 @@ from dataclasses import dataclass, replace
 
 from fusewright.compiler.fusion import arithmetic_cost
 from fusewright.compiler.memory import Lifetime, dependencies, plan_memory
+from fusewright.compiler.textures import choose_textures, share_textures
 from fusewright.compiler.tracing import CONSTANTS, ERROR_WORD, Trace, TracedKernel
 from fusewright.compiler.units import Unit
 from fusewright.core.dtypes import I32, DType
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.extent import Extent, product
-from fusewright.core.program import Binding, Buffer, Dispatch, Program, Role, padded_bytes
+from fusewright.core.program import (
+    Binding,
+    Buffer,
+    Dispatch,
+    Kernel,
+    Program,
+    Role,
+    Texture,
+    padded_bytes,
+)
 from fusewright.core.target import Target
 from fusewright.graph import primitives as p
 from fusewright.graph.tensor import Tensor, placeholder
@@ -34,6 +44,16 @@ class _Launch:
     traced: TracedKernel
     tensors: list[Tensor]
     schedule: str
+
+    @property
+    def operands(self) -> list[Tensor | None]:
+        """The tensor behind each parameter, if there is one."""
+        return [self.tensors[at] if at >= 0 else None for at in self.traced.arguments]
+
+    def kernel(self, textures: Mapping[Tensor, Texture]) -> Kernel:
+        return self.traced.variants.kernel(
+            [t if t is None else textures.get(t) for t in self.operands]
+        )
 
 
 def assemble(
@@ -69,11 +89,15 @@ def assemble(
 
     lifetimes: dict[Tensor, Lifetime] = {}
     for number, launch in enumerate(launches):
-        for tensor in (launch.tensors[at] for at in launch.traced.arguments if at >= 0):
-            if tensor not in places:
+        for tensor in launch.operands:
+            if tensor is not None and tensor not in places:
                 life = lifetimes.get(tensor) or Lifetime(nbytes(tensor), number, number)
                 lifetimes[tensor] = replace(life, last=number)
-    layout = plan_memory(lifetimes, target)
+    stored = {tensor: storage.get(tensor, tensor.dtype) for tensor in lifetimes}
+    textures = choose_textures([(x.traced.variants, x.operands) for x in launches], stored, target)
+    for buffer, users in share_textures(textures, lifetimes):
+        places.update(dict.fromkeys(users, add(buffer)))
+    layout = plan_memory({t: life for t, life in lifetimes.items() if t not in textures}, target)
     scratch = [add(Buffer(f"scratch{i}", "scratch", size)) for i, size in enumerate(layout.sizes)]
     for tensor, place in layout.places.items():
         places[tensor] = replace(place, buffer=scratch[place.buffer].buffer)
@@ -102,7 +126,7 @@ def assemble(
         [
             [
                 (binding, parameter.writes)
-                for binding, parameter in zip(bound, launch.traced.kernel.parameters, strict=True)
+                for binding, parameter in zip(bound, launch.kernel({}).parameters, strict=True)
                 if buffers[binding.buffer].role not in ("constant", "error", "input")
             ]
             for launch, bound in zip(launches, bindings, strict=True)
@@ -110,7 +134,7 @@ def assemble(
     )
     dispatches = [
         Dispatch(
-            launch.traced.kernel, launch.traced.grid, bound, launch.traced.scalars, after,
+            launch.kernel(textures), launch.traced.grid, bound, launch.traced.scalars, after,
             launch.unit.operators, launch.schedule, _boundary(launch.unit),
             flops=sum(map(_flops, launch.unit.computed)) // len(launch.trace.kernels),
             moved_bytes=sum(binding.nbytes for binding in bound),

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -68,6 +69,14 @@ class Fusion:
                 stack.extend(() if tensor in self.stored else reversed(tensor.inputs))
         return list(found)
 
+    @cached_property
+    def readers(self) -> dict[Tensor, list[Group]]:
+        found: dict[Tensor, list[Group]] = {tensor: [] for tensor in self.stored}
+        for group in self.groups:
+            for tensor in self.reads(group):
+                found[tensor].append(group)
+        return found
+
     def reads(self, group: Group) -> list[Tensor]:
         return [tensor for tensor in self.inlined(self.operands(group)) if tensor in self.stored]
 
@@ -93,7 +102,8 @@ def fuse(graph: Graph, target: Target, forced: Iterable[Tensor] = ()) -> Fusion:
 
 def tensor_budget(order: Iterable[Tensor], target: Target) -> int:
     """Bindings left for tensors, after those for the constants and the error word."""
-    return min(target.max_buffers, 32) - 1 - any(isinstance(t.op, p.Require) for t in order)
+    may_fail = bool(target.max_loop_iterations) or any(isinstance(t.op, p.Require) for t in order)
+    return min(target.max_buffers, 32) - 1 - may_fail
 
 
 def arithmetic_cost(tensor: Tensor) -> int:

@@ -68,7 +68,7 @@ def _lowest_gap(neighbours: Sequence[Binding], nbytes: int, alignment: int) -> i
 
 
 def dependencies(accesses: Sequence[Sequence[tuple[Binding, bool]]]) -> list[tuple[int, ...]]:
-    """For each dispatch's (binding, writes) pairs, the earlier dispatches that it directly follows."""
+    """From each dispatch's (binding, writes) pairs, the earlier ones that it directly follows."""
     history: dict[int, list[tuple[float, float, bool, int]]] = defaultdict(list)
     ancestors: list[int] = []  # Bit sets.
     edges = []

@@ -8,6 +8,7 @@ from typing import Any
 
 from fusewright.compiler.assembly import Port, assemble
 from fusewright.compiler.fusion import Fusion, fuse, tensor_budget
+from fusewright.compiler.pooling import split_global_pools
 from fusewright.compiler.precision import choose_precision
 from fusewright.compiler.scheduling import schedule_units
 from fusewright.compiler.tracing import Trace, trace
@@ -21,6 +22,7 @@ from fusewright.dialects import Printed, print_kernel
 from fusewright.graph import primitives as p
 from fusewright.graph.tensor import Graph, Tensor, originating_from, topological_order
 from fusewright.kernels.interface import Context, Precision, Schedule, is_raw
+from fusewright.lang import loop_cap
 from fusewright.lang.formula import Formula, placeholder
 
 
@@ -59,6 +61,7 @@ def compile_graph(
     emit: Callable[..., Printed] = print_kernel,
 ) -> Program:
     """`fixed` gives symbols' values: the schedules stay the same, but extents print as literals."""
+    graph = split_global_pools(graph)
     # A CPU gains nothing from halves: it would convert every operand that it broadcasts.
     graph, halves = choose_precision(_with_own_results(graph), precision, not target.is_serial)
     order = topological_order(graph.results)
@@ -70,6 +73,7 @@ def compile_graph(
         target, "fp32" if target.is_serial else precision, lambda t: _storage_of(t, fusion, halves)
     )
     messages = list(dict.fromkeys(t.op.message for t in order if isinstance(t.op, p.Require)))
+    messages += [loop_cap.MESSAGE] if target.max_loop_iterations else []
     codes = {message: code for code, message in enumerate(messages, 1)}
 
     def traced(unit: Unit, schedule: Schedule) -> Trace:
@@ -111,7 +115,7 @@ def _ports(graph: Graph) -> list[Port]:
 
 
 def _with_own_results(graph: Graph) -> Graph:
-    """Give each output and each new state a computed tensor of its own, since it has its own buffer."""
+    """Each output and each new state has its own buffer, so it needs a tensor of its own."""
     seen: set[Tensor] = set()
     outputs = {}
     for name, tensor in graph.outputs.items():

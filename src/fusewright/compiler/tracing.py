@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.compiler.textures import Variants
 from fusewright.compiler.units import Unit
 from fusewright.compiler.variables import Pack, Packing, TableSink, TableSource, VariableTable
 from fusewright.core.dtypes import BOOL, U8, DType, HostArray
 from fusewright.core.extent import Extent
-from fusewright.core.program import Kernel, padded_bytes
+from fusewright.core.program import padded_bytes
 from fusewright.core.target import Target
 from fusewright.dialects import Printed
 from fusewright.graph import primitives as p
 from fusewright.graph.tensor import Tensor, placeholder
 from fusewright.kernels.interface import Reader, Schedule, Sink, Source
+from fusewright.lang import loop_cap
 from fusewright.lang.arrays import Array
 from fusewright.lang.indexing import Coords
 from fusewright.lang.ir import Function
@@ -30,7 +32,7 @@ ERROR_WORD = -2
 
 @dataclass(frozen=True)
 class TracedKernel:
-    kernel: Kernel
+    variants: Variants
     grid: tuple[Extent, Extent, Extent]
     arguments: tuple[int, ...]  # Positions in `Trace.tensors`, or CONSTANTS, or ERROR_WORD.
     scalars: tuple[Extent | float, ...]
@@ -122,12 +124,14 @@ def trace(
         table.finish()
         table.constants.memory.nbytes = padded_bytes(table.constants.memory.nbytes)
         function = table.k.finish([*unit.operators, schedule.name])
+        code = errors.get(loop_cap.MESSAGE, 0)
+        function = loop_cap.guard_loops(function, target, table.error_word.memory, code)
         printed = emit(function)
         roles: dict[Any, int] = {memory: position[t] for memory, t in table.arguments.items()}
         roles |= {table.constants.memory: CONSTANTS, table.error_word.memory: ERROR_WORD}
         kernels.append(
             TracedKernel(
-                printed.kernel,
+                Variants(function, printed, emit),
                 function.grid,
                 tuple(roles[memory] for memory in printed.memories),
                 tuple(v.data if v.op == "extent" else site.scalars[v] for v in printed.scalars),

@@ -25,8 +25,15 @@ class Unit:
 
     @cached_property
     def writes(self) -> list[Tensor]:
-        """What the earlier groups of a chain make never leaves the kernel."""
-        return self.fusion.writes(self.groups[-1])
+        """A link between stages leaves the kernel only if something else needs it."""
+        fusion = self.fusion
+        links = [
+            link
+            for group in self.groups[:-1]
+            for link in fusion.writes(group)
+            if link in fusion.results or any(g not in self.groups for g in fusion.readers[link])
+        ]
+        return links + fusion.writes(self.groups[-1])
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -72,4 +79,5 @@ class Unit:
             for concat, index in carried
         ]
         sizes = tuple(len(group.members) for group in self.groups)
-        return sizes, tuple(parts), *map(describe, self.tensors)
+        written = tuple(position[tensor] for tensor in self.writes)
+        return sizes, tuple(parts), written, *map(describe, self.tensors)

@@ -57,7 +57,7 @@ class VariableTable:
         storage: Mapping[Tensor, DType],
         errors: dict[str, int],
     ) -> None:
-        """`storage` holds the dtype of every stored tensor; `errors` numbers the failure messages."""
+        """`storage` has the dtype of every stored tensor; `errors` numbers the failure messages."""
         self.k, self.groups, self.storage, self.errors = k, groups, storage, errors
         self.arguments: dict[Memory, Tensor] = {}
         self.packings: list[Packing] = []

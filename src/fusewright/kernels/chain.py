@@ -7,7 +7,7 @@ its wide tensors ever reaching memory. On a CPU the same tiles stay in cache.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -41,6 +41,8 @@ def _can_chain(layers: Sequence[Layer]) -> bool:
             any(other.kind == "dense" for other in later) and all(map(_keeps_positions, later))
         ):
             return False
+        if layer.around.is_stored and not all(map(_partitions_input, later)):
+            return False
     return all(layer.can_chain for layer in layers)
 
 
@@ -51,6 +53,18 @@ def _keeps_positions(layer: Layer) -> bool:
         for stride, before, span in zip(
             layer.window.stride, layer.window.before, layer.window.span, strict=True
         )
+    )
+
+
+def _partitions_input(layer: Layer) -> bool:
+    """Whether tiles, scaled by the stride, cover the input and lie inside their input regions."""
+    if layer.window is None:
+        return True
+    window = layer.window
+    axes = zip(window.stride, window.before, window.span, layer.outer, layer.x.shape, strict=False)
+    return all(
+        0 <= before <= span - stride and outputs * stride >= extent
+        for stride, before, span, outputs, extent in axes
     )
 
 
@@ -84,10 +98,11 @@ def build_chain(plan: ChainPlan, context: Context, site: Site) -> None:
             held = _Tile(k.shared(f"tile{position}", dtype, region.rows * pitch), region, pitch)
             if layer.around.link is not None:
                 site.keep(layer.around.link, partial(_read_link, held, layer))
-        stage = Stage(region, fetch, partial(_emit, site, layer, region, following, held))
+        is_sliced = not any(later.kind == "dense" for later in geometry.layers[position + 1 :])
+        owns = partial(_owns, geometry, position, tile, TRUE if is_sliced else strip == 0)
+        stage = Stage(region, fetch, partial(_emit, site, layer, region, following, held, owns))
         step = plan.stages[position]
         if isinstance(step, ProductPlan):
-            is_sliced = not any(later.kind == "dense" for later in geometry.layers[position + 1 :])
             weights = weights_of(
                 site, k, layer, stage, step, group, strip if is_sliced else const(0)
             )
@@ -164,12 +179,26 @@ def _read_link(
     return tile.load(position, coords[-1], mask, 0 if fill is None else fill)
 
 
+def _owns(
+    geometry: Geometry, stage: int, tile: Sequence[Value], owns_channels: Value, position: Coords
+) -> Value:
+    """Several workgroups may compute an element of an earlier stage, but only one stores it."""
+    owned = owns_channels
+    for axis, (at, index, size) in enumerate(zip(position, tile, geometry.tile, strict=True)):
+        for later in geometry.layers[stage + 1 :]:
+            size *= later.window.stride[axis] if later.window else 1
+        if not geometry.whole[axis]:
+            owned = owned & inside([-index * size + at], [size])
+    return owned
+
+
 def _emit(
     site: Site,
     layer: Layer,
     region: Region,
     following: Layer | None,
     tile: _Tile | None,
+    owns: Callable[[Coords], Value],
     row: Value,
     column: Value,
     value: Value,
@@ -181,7 +210,13 @@ def _emit(
     if layer.kind != "copy":
         coords = (*reshape_coords(position, region.space, layer.outer), channel)
         results = site.finish_element(layer.result, coords, value, owned & in_tensor)
-        value = value if layer.around.link is None else results[layer.around.link]
+        if (link := layer.around.link) is not None:
+            value = results[link]
+            if layer.around.is_stored:
+                index = flatten(coords, layer.result.shape)
+                site.array(link, writes=True).store(
+                    index, value, owned & in_tensor & owns(position)
+                )
     if following is not None and tile is not None:
         if following.window is not None:
             value = select(in_tensor, value, cast(following.fill, register_dtype(value.dtype)))

@@ -77,7 +77,7 @@ class Site(Protocol):
         """An argument that `Executable.set_scalars` can change."""
 
     def keep(self, link: Tensor, reader: Reader) -> None:
-        """The template holds this tensor in shared memory: it is read there, and never stored."""
+        """The template holds this tensor in shared memory: it is read there, and not stored."""
 
     def finish_element(
         self, first: Tensor, coords: Coords, value: Operand | None, mask: Operand
@@ -86,11 +86,25 @@ class Site(Protocol):
 
 
 @dataclass(frozen=True)
+class Surroundings:
+    """What the fuser has attached to an anchor."""
+
+    link: Tensor | None = None  # The epilogue's result, if the next stage takes it.
+    is_reread: bool = False  # A later stage's epilogue uses the link too.
+    is_stored: bool = False  # So does another kernel.
+    prologue_cost: int = 0  # Instructions for each element.
+    epilogue_cost: int = 0
+    epilogue_loads: int = 0
+
+
+@dataclass(frozen=True)
 class Context:
     target: Target
     precision: Precision
     # The dtype in which a tensor lies in memory; for a view, that of the tensor behind it.
     storage: Callable[[Tensor], DType]
+    around: Surroundings = Surroundings()
+    moved_bytes: int = 0  # Of the tensors that the group reads and writes, constants aside.
 
 
 @dataclass(frozen=True)

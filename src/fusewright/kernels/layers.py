@@ -15,19 +15,7 @@ from fusewright.core.extent import Extent, Shape, Symbolic, same, same_shape
 from fusewright.graph import primitives as p
 from fusewright.graph.evaluate import identity
 from fusewright.graph.tensor import Tensor
-
-_MAX_GLOBAL_WINDOW = 4096
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What the fuser has attached to a layer."""
-
-    link: Tensor | None = None  # The epilogue's result, if the next stage takes it.
-    is_reread: bool = False  # A later stage's epilogue uses the link too.
-    prologue_cost: int = 0  # Instructions for each element.
-    epilogue_cost: int = 0
-    epilogue_loads: int = 0
+from fusewright.kernels.interface import Surroundings
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +81,13 @@ def as_layer(anchor: Tensor, around: Surroundings | None = None) -> Layer | None
             size = anchor.inputs[0].shape[1:-1]
             spatial = tuple(axis for axis, extent in enumerate(size, 1) if not same(extent, 1))
             fixed = [extent for extent in size if isinstance(extent, int)]
-            if op.axes == spatial and len(fixed) == len(size) and prod(fixed) <= _MAX_GLOBAL_WINDOW:
+            if op.axes == spatial and len(fixed) == len(size):
                 ones = (1,) * len(size)
                 return _pooling(
-                    anchor, op.kind, p.Window(tuple(fixed), ones, ones, (0,) * len(size)), around
+                    anchor,
+                    op.kind,
+                    p.Window(tuple(fixed), tuple(fixed), ones, (0,) * len(size)),
+                    around,
                 )
     return None
 
@@ -118,7 +109,7 @@ def _outer_window(window: p.Window, anchor: Tensor) -> p.Window | None:
 
 
 def staging(layer: Layer) -> Layer:
-    """A stage that only copies the layer's input to shared memory, with its prologue and padding."""
+    """A stage that copies the layer's input to shared memory, prologue and padding included."""
     return Layer(
         "copy", layer.x, layer.x, around=Surroundings(prologue_cost=layer.around.prologue_cost)
     )

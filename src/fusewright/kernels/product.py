@@ -41,7 +41,8 @@ class ProductPlan:
         fragments = self.fragments
         tile = f"{self.down * fragments.atom.m}x{fragments.columns}x{fragments.chunk}"
         workers = "x".join(map(str, self.workers))
-        return f"{fragments.atom.name} {tile} by {workers} batch {self.batch}{' unrolled' * self.unrolled}"
+        unrolled = " unrolled" * self.unrolled
+        return f"{fragments.atom.name} {tile} by {workers} batch {self.batch}{unrolled}"
 
     def passes(self, depth: Extent) -> Extent:
         return ceil_div(depth, self.fragments.chunk * self.workers[0])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
-from fusewright.core.dtypes import F32, DType, register_dtype
+from fusewright.core.dtypes import F16, F32, DType, register_dtype
 from fusewright.core.extent import hint, known_factor
 from fusewright.kernels.cost import Work, busy_cycles
 from fusewright.kernels.fragments import Fragments, matrix_atoms, vector_atom
@@ -51,9 +51,7 @@ def profile(layer: Layer, held: DType | None, context: Context) -> Profile:
     weights = layer.weights
     if layer.kind == "dense" and weights is not None:
         dtypes = layer.x.dtype, weights.dtype, layer.result.dtype
-        is_small = (
-            (weights.dtype.itemsize < 4 and weights.dtype.kind == "f") or weights.dtype.itemsize == 1
-        )
+        is_small = weights.dtype == F16 or weights.dtype.itemsize == 1
         half = context.precision == "fp16" and (is_small or weights.data is None)
         atoms = matrix_atoms(context.target, *dtypes, half)
         if not atoms or atoms[0].operand == F32:
@@ -115,7 +113,7 @@ def _arrange(workers: int, rows: int, columns: int) -> tuple[int, int, int]:
 
 
 def _splits(spare: int, most: int, bytes_each: int, room: int) -> tuple[int, ...]:
-    limit = min(spare, most, room // bytes_each, 32)
+    limit = min(spare, most, room // bytes_each, 64)
     split = 1 << max(limit, 1).bit_length() - 1
     return (1,) if split == 1 else (1, split) if split < 8 else (1, split // 2, split)
 
@@ -248,7 +246,7 @@ def _windows(
                 continue
             runs = rows // run
             partial_bytes = rows * vectors * width * stage.result_bytes
-            for split in _splits(threads // (runs * vectors), taps // 8, partial_bytes, room):
+            for split in _splits(threads // (runs * vectors), taps // 4, partial_bytes, room):
                 tall, wide, rounds = _arrange(threads // split, runs, vectors)
                 passes = -(-taps // split)
                 loads: float = passes * run
