@@ -1,5 +1,6 @@
 """Fixtures: `device` runs a test on every device, and `corpus` finds real models."""
 
+import json
 import os
 from pathlib import Path
 
@@ -57,11 +58,15 @@ def runtime(runtime_name, missing):
 @pytest.fixture(scope="session")
 def corpus(missing):
     """Maps a file's name to its path in the corpus folder."""
-    folder = Path(os.environ.get("FUSEWRIGHT_CORPUS", Path(__file__).parent.parent / ".corpus"))
+    root = Path(__file__).parent.parent
+    folder = Path(os.environ.get("FUSEWRIGHT_CORPUS", root / ".corpus"))
+    sources = json.loads((root / "scripts" / "corpus.json").read_text())
 
     def find(name):
         if not (folder / name).exists():
-            missing(f"{name} is not in the corpus folder, {folder}")
+            if sources[name]["kind"] == "github":
+                pytest.skip(f"{name} is only on GitHub: run scripts/fetch_corpus.py --github")
+            missing(f"{name} is not in {folder}: run scripts/fetch_corpus.py")
         return folder / name
 
     return find

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -24,6 +25,7 @@ from fusewright.plan import HostStep, Plan
 from fusewright.runtimes.base import Device
 
 if TYPE_CHECKING:
+    from fusewright.batching import Batcher
     from fusewright.execution.tracing import Position
     from fusewright.graph.network import Network
 
@@ -89,6 +91,7 @@ class Model:
         self._shortcuts: dict[Any, Callable[[Sequence[Any], Any], list[Any] | None]] = {}
         self._running: tuple[Engine, Stage] | None = None
         self._closed = False
+        self.batchers: dict[Any, Batcher | None] = {}
 
     @property
     def device(self) -> str:
@@ -189,6 +192,23 @@ class Model:
 
         return map_items(self, items, batch_size)
 
+    def submit(self, columns: Sequence[list[HostArray]]) -> Callable[[], list[HostArray]]:
+        """For `map`: begin a model that is one program, on inputs given as lists of their rows."""
+        with self.state.lock:
+            values: list[Any] = [np.broadcast_to(c[0], (len(c), *c[0].shape)) for c in columns]
+            engine, stage = self._start(values)
+            step = engine.step_for(stage, values)
+            executable = step.executable or engine.load(step)
+            assert executable is not None
+            finish = executable.submit([columns[index] for index in step.variant.compiled.feeds])
+
+        def results() -> list[HostArray]:
+            with self.state.lock:
+                self._start(values)
+                return finish()
+
+        return results
+
     def with_outputs(self, names: Iterable[str]) -> Model:
         """A model that returns these tensors instead, which may be any in the network."""
         network = self.source.network()
@@ -219,6 +239,8 @@ class Model:
             running, self._running = self._running, None
             if running:
                 running[0].close()
+            for batcher in filter(None, self.batchers.values()):
+                batcher.model.close()
             self.state.release(self)
 
     def __enter__(self) -> Self:
@@ -228,8 +250,6 @@ class Model:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from functools import partial
-
         make = self.source.reload or partial(Model, self.source.network())
         return _unpickle, (make, self._options, self.state.snapshot())
 
@@ -259,7 +279,11 @@ class Model:
                     "move it with fw.to_device"
                 )
         if self._running is None:
-            options = Options(device, self.precision, self._tune)
+            options = Options(device, self.precision)
+            if self._tune:
+                from fusewright.tuning import Tuner
+
+                options = replace(options, tuner=Tuner(device, self.precision))
             choices = repr((device.target, self.precision, self._tune and device.identity))
             key = self._key and cache.key(self._key, choices)
             stage = Stage(_locator(self.source), options, key, self.source.ready)

@@ -249,6 +249,8 @@ def _divide(a: Extent, b: Extent) -> Extent:
     """Terms that `b` divides exactly leave the division; the rest stay under one `//`."""
     if same(a, b):
         return 1
+    if same(b, 0):
+        raise ZeroDivisionError("an extent is divided by zero")
     if len(_terms(b)) > 1:
         return Symbolic({(("//", a, b),): 1})
     [(factors, divisor)] = _terms(b).items()
@@ -268,8 +270,19 @@ def _divide(a: Extent, b: Extent) -> Extent:
         common = gcd(known_factor(left), divisor)
         if common > 1:
             left, b = left // common, b // common
+        if isinstance(b, int) and b > 0 and (nested := _nested_division(left, b)) is not None:
+            return whole + nested
         return whole + Symbolic({(("//", left, b),): 1})
     return whole
+
+
+def _nested_division(a: Extent, b: int) -> Extent | None:
+    """(x // d + c) // b is (x + c * d) // (d * b), which keeps chains of strides short."""
+    for monomial, coefficient in _terms(a).items():
+        match monomial:
+            case [("//", x, int(d))] if coefficient == 1 and d > 0:
+                return _divide(x + (a - Symbolic({monomial: 1})) * d, d * b)
+    return None
 
 
 def _decide(extent: Extent, relation: Literal["==", "<"]) -> bool:

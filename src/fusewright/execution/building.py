@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fusewright.core.dtypes import HostArray
 from fusewright.core.extent import Guard, Symbolic, recording_guards
-from fusewright.core.program import Program
 from fusewright.core.target import Target
 from fusewright.execution.compiled import Compiled, Signature
 from fusewright.execution.tracing import Position, Segment, trace
-from fusewright.graph.tensor import Graph
 from fusewright.kernels.interface import Precision
+
+if TYPE_CHECKING:
+    from fusewright.tuning import Tuner
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def compile_traced(
     target: Target,
     precision: Precision,
     fixed: Mapping[str, int],
-    tuner: Callable[[Graph, Mapping[str, int]], Program] | None = None,
+    tuner: Tuner | None = None,
 ) -> Compiled:
     """`fixed` prints symbols as literals, and changes no schedule."""
     from fusewright.compiler import compile_graph
@@ -60,7 +62,7 @@ def compile_traced(
     with recording_guards() as recorded:
         graph = optimize(traced.segment.graph)
         if tuner:
-            program = tuner(graph, fixed)
+            program = tuner.compile(graph, traced.outline.hints, fixed)
         else:
             program = compile_graph(graph, target, precision, fixed=fixed)
     guards: dict[str, Guard] = {repr(g): g for g in (*traced.outline.guards, *recorded.values())}

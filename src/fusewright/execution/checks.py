@@ -44,7 +44,7 @@ def _checked(spec: TensorSpec, given: Any) -> HostArray | Array:
     except InputError as error:
         raise InputError(f"input '{spec.name}': {error}") from None
     if isinstance(array, np.ndarray) and not hasattr(given, "dtype"):
-        array = _adopt_dtype(array, spec)
+        array = adopt_dtype(array, spec)
     if array.dtype != spec.dtype or not spec.accepts(array.shape):
         advice = f"; convert it with .astype('{spec.dtype}')" if spec.accepts(array.shape) else ""
         found = f"{array.dtype}{list(array.shape)}"
@@ -54,7 +54,7 @@ def _checked(spec: TensorSpec, given: Any) -> HostArray | Array:
     return array
 
 
-def _adopt_dtype(array: HostArray, spec: TensorSpec) -> HostArray:
+def adopt_dtype(array: HostArray, spec: TensorSpec) -> HostArray:
     """Python numbers have no dtype of their own, so they take the model's if it can hold them."""
     with np.errstate(all="ignore"):
         converted = array.real.astype(spec.dtype)

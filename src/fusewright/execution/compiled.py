@@ -38,7 +38,7 @@ class NeedsPins(Exception):
 class Compiled:
     """`feeds` and `picks` are as in `tracing.Segment`.
 
-    Each extent of `signature` is a number or a bare symbol; `hints` has the symbols' typical values.
+    Each extent of `signature` is a number or a bare symbol; `hints` has their typical values.
     """
 
     signature: Signature
@@ -89,7 +89,7 @@ def decode(document: Any, weights: bytes) -> Compiled:
 
 
 def save(key: str, compiled: Compiled, whole: bool) -> None:
-    """`whole`: the segment needs nothing else from the network, so that loading may skip tracing."""
+    """`whole`: the segment needs nothing else from the network, so loading skips tracing."""
     weights = Weights()
     document = serial.encode(compiled, weights.store)
     buffers = compiled.program.buffers if compiled.program else ()

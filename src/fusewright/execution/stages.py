@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from fusewright.execution.building import Traced
     from fusewright.execution.tracing import Position, Segment
     from fusewright.kernels.interface import Precision
+    from fusewright.tuning import Tuner
 
 CONSTANT_SHAPES = 2
 MAX_SYMBOLIC_TRIES = 12
@@ -42,7 +43,7 @@ MAX_PINNED_VALUES = 32
 class Options:
     device: Device
     precision: Precision
-    tune: bool = False
+    tuner: Tuner | None = None
     # Packed weights by digest, so that the programs for different shapes hold one copy.
     weights: WeakValueDictionary[str, HostArray] = field(default_factory=WeakValueDictionary)
 
@@ -196,7 +197,9 @@ class Stage:
         from fusewright.execution.building import compile_traced
 
         options = self._options
-        return compile_traced(traced, options.device.target, options.precision, fixed)
+        return compile_traced(
+            traced, options.device.target, options.precision, fixed, options.tuner
+        )
 
     def _share_weights(self, compiled: Compiled) -> Compiled:
         def shared(buffer: Buffer) -> Buffer:

@@ -5,8 +5,8 @@ can interrupt that:
 
 - `NeedsValue`, from `Tensor.known`: the plan specialises on that tensor's contents, and first runs
   the operators that compute it if it is not an input.
-- `NeedsHost`: the operator becomes a host step, since its result's shape or its control flow depends
-  on data. `run_on_host` computes it; without one, `lower` is called again on constants.
+- `NeedsHost`: the operator becomes a host step, since its result's shape or its control flow
+  depends on data. `run_on_host` computes it; without one, `lower` is called again on constants.
 - Any other `Error` is reported with the operator's name and shapes.
 """
 

@@ -1,0 +1,80 @@
+"""`fusewright export`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fusewright.cli import options
+from fusewright.cli.inputs import Inputs, ModelFile, shape_words
+from fusewright.cli.terminal import counted, say, size_text, working
+from fusewright.core.errors import InputError
+from fusewright.core.extent import Extent, symbol
+from fusewright.execution.compiled import Compiled
+from fusewright.exporting import TARGETS, Header, compile_whole, write_export
+
+TARGET_HELP = f"{', '.join(TARGETS)}; or a CPU family, such as cpu:avx2 or cpu:neon_dot."
+_TYPICAL_EXTENT = 64
+
+
+def export(
+    model: options.ModelArgument,
+    target: Annotated[str, Option("--target", "-t", help=TARGET_HELP)],
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
+    values: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME=VALUE]...", help="Inputs to fix, to a number or a .npy file."),
+    ] = None,
+    precision: options.PrecisionOption = options.Precision.fp32,
+    shape: Annotated[
+        list[str] | None,
+        Option(
+            help="NAME=1,3,640,640 fixes an open shape. In NAME=1,n:128 the extent n stays open, "
+            "and is typically 128."
+        ),
+    ] = None,
+) -> None:
+    """Write kernel sources, packed weights and a JSON plan for an app to embed. Needs no GPU."""
+    if bare := [word for word in values or () if "=" not in word]:
+        raise InputError(f"'{bare[0]}' must have the form NAME=VALUE")
+    header, compiled = compile_for(target, ModelFile.named(model), precision, values, shape)
+    write_export(output, header, compiled)
+    assert compiled.program is not None
+    weights = sum(int(b.nbytes) for b in compiled.program.buffers if b.role == "constant")
+    kernels = counted(len(compiled.program.kernels), f"{header.device} kernel")
+    say(f"Wrote {output}: {kernels} and {size_text(weights)} of weights")
+
+
+def compile_for(
+    target: str,
+    file: ModelFile,
+    precision: str,
+    values: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+) -> tuple[Header, Compiled]:
+    if file.path.is_dir():
+        raise InputError(f"{file.path} is a folder: compiling for a target needs the model file")
+    model = file.load("numpy", precision)
+    words = shape_words(shapes or (), model.inputs)
+    symbols: dict[str, Extent] = {}
+
+    def extent(word: str) -> Extent:
+        if word.isdecimal():
+            return int(word)
+        if not (match := re.fullmatch(r"([A-Za-z]\w{0,30})(?::([1-9]\d*))?", word, re.ASCII)):
+            raise InputError(f"'{word}' in --shape is not a number, a name, or name:typical")
+        # Kernels use the symbol as an identifier, which must not be a language's keyword.
+        made = symbol(
+            f"n_{match[1].replace('_', '')}{len(symbols)}", int(match[2] or _TYPICAL_EXTENT)
+        )
+        return symbols.setdefault(match[1], made)
+
+    parsed = {name: tuple(map(extent, parts)) for name, parts in words.items()}
+    fixed = [f"{n}={','.join(parts)}" for n, parts in words.items() if "".join(parts).isdecimal()]
+    constants = Inputs(file, model, values, fixed).given
+    with working(f"Compiling for {target}"):
+        return compile_whole(model.source.network(), target, str(precision), parsed, constants)
