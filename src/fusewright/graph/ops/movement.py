@@ -30,7 +30,7 @@ from fusewright.graph.ops.maps import elementwise, require
 from fusewright.graph.tensor import Tensor
 from fusewright.lang import maths
 from fusewright.lang.formula import Formula, coordinate, placeholder
-from fusewright.lang.values import Operand, Value, cast, select
+from fusewright.lang.values import Operand, Value, cast, const, select
 
 
 def reshape(x: Tensor, shape: Sequence[Extent]) -> Tensor:
@@ -90,7 +90,8 @@ def reindex(
     values = [placeholder(position, I32) for position in range(len(indices))]
     formula = Formula(coords + values, where(list(coords), *values))
     unmoved = len(coords) == x.ndim and all(
-        a is b for a, b in zip(coords, formula.results, strict=True)
+        a is b or (same(extent, 1) and b is const(0))
+        for a, b, extent in zip(coords, formula.results, shape, strict=True)
     )
     if unmoved and same_shape(x.shape, tuple(shape)):
         return x
@@ -101,6 +102,8 @@ def broadcast_to(x: Any, shape: Sequence[Extent]) -> Tensor:
     source = as_tensor(x)
     if list(broadcast_shapes(source.shape, shape)) != list(shape):
         raise ModelError(f"shape {list(source.shape)} does not broadcast to {list(shape)}")
+    if same(source.size, product(shape)):
+        return reshape(source, shape)
     return reindex(source, shape, lambda at: broadcast_coords(at, shape, source.shape))
 
 
