@@ -217,9 +217,10 @@ def test_a_lost_device_raises(gpu, monkeypatch):
         from fusewright.runtimes.gles import device as module
 
         real, context_lost = module.entry, 0x0507
-        stand_in = lambda name, *a: (
-            (lambda: context_lost) if name == "glGetError" else real(name, *a)
-        )
+
+        def stand_in(name, *signature):
+            return (lambda: context_lost) if name == "glGetError" else real(name, *signature)
+
         monkeypatch.setattr(module, "entry", stand_in)
     else:
         pytest.skip("the driver cannot be made to lose its device")

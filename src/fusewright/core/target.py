@@ -40,6 +40,8 @@ class Target:
     atoms: tuple[str, ...] = ()  # Names in `lang.atoms.ATOMS`.
     dependent_launch: bool = False  # A kernel may start while its predecessor still runs.
     async_copy: bool = False
+    tile_products: bool = False  # Four subgroups multiply tiles straight from shared memory.
+    max_cluster: int = 1  # Workgroups that can store into each other's shared memory.
     fast_shared: bool = True  # False on Mali, whose shared memory is ordinary cached memory.
     readonly_buffers: bool = True  # False on Mali, whose GLSL compiler mishandles the qualifier.
     half_type: bool = False  # The language has a 16-bit float type.

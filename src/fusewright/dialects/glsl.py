@@ -76,10 +76,12 @@ class GlslPrinter(PortablePrinter):
             extensions.append("GL_KHR_shader_subgroup_shuffle")
         if any(memory.texture and memory.texture.kind == "buffer" for memory in self.arguments):
             extensions.append("GL_EXT_texture_buffer")
+        # Expansions that build floats from bits need all of float32's range.
+        precision = "mediump" if self.function.relaxed and "BitsToFloat" not in body else "highp"
         x, y, z = self.function.workgroup
         lines = [f"#extension {name} : require" for name in extensions]
         lines += [
-            "precision highp float;",
+            f"precision {precision} float;",
             "precision highp int;",
             f"layout(local_size_x = {x}, local_size_y = {y}, local_size_z = {z}) in;",
             *map(self._argument, self.arguments),

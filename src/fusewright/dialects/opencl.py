@@ -21,7 +21,8 @@ _LIBRARY = (
 )  # fmt: skip
 _SPACES = {"shared": "__local", "local": "__private", "output": "__global"}
 _IMAGES = {
-    "2d": "image2d_t", "2d_array": "image2d_array_t", "3d": "image3d_t", "buffer": "image1d_buffer_t"
+    "2d": "image2d_t", "2d_array": "image2d_array_t", "3d": "image3d_t",
+    "buffer": "image1d_buffer_t",
 }  # fmt: skip
 _TEXEL_SUFFIXES = {F32: "f", I32: "i", U32: "ui"}
 
@@ -64,7 +65,8 @@ class OpenClPrinter(PortablePrinter):
     }  # fmt: skip
     # Without cl_khr_fp16, half values exist only behind pointers.
     HELPERS: ClassVar = {
-        "fw_pack": f"{_PACK} {{ uint r; vstore_half2_rte((float2)(a, b), 0, (half*)&r); return r; }}",
+        "fw_pack": f"{_PACK} {{ uint r; "
+        "vstore_half2_rte((float2)(a, b), 0, (half*)&r); return r; }",
         "fw_unpack": f"{_UNPACK} {{ return vload_half2(0, (const half*)&word); }}",
         "fw_dot4": f"{_DOT4} {{ int4 p = convert_int4(as_char4(a)) * convert_int4(as_char4(b)); "
         "return as_int(as_uint(total) + as_uint(p.x + p.y + p.z + p.w)); }",

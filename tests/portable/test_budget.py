@@ -1,0 +1,116 @@
+"""The numerical suite on real drivers, held to what the smallest supported GPU offers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support.cases import FAMILIES, verify
+from support.graphs import run_on
+
+import fusewright as fw
+from fusewright.compiler import compile_graph
+from fusewright.core.dtypes import F32, I32
+from fusewright.core.target import Rates, Target
+from fusewright.graph import ops
+from fusewright.graph.evaluate import evaluate
+from fusewright.graph.rewrites import optimize
+from fusewright.graph.tensor import Graph, placeholder
+
+LIMITS = (
+    "max_threads",
+    "max_shared_bytes",
+    "max_binding_bytes",
+    "max_grid",
+    "max_buffers",
+    "subgroup_size",
+)
+
+
+@pytest.fixture
+def budget(runtime):
+    if runtime.target.is_serial or runtime.target.dialect == "cuda":
+        pytest.skip("the device is far from the portable budget")
+    least = Target("")
+    limits = {name: getattr(least, name) for name in LIMITS}
+    alignment = max(least.offset_alignment, runtime.target.offset_alignment)
+    return replace(runtime.target, **limits, offset_alignment=alignment, rates=Rates())
+
+
+def run_within(runtime, target, graph, inputs, precision="fp32", extents=None, **options):
+    program = compile_graph(graph, target, precision, **options).bind(extents or {})
+    for dispatch in program.dispatches:
+        kernel = dispatch.kernel
+        assert np.prod(kernel.workgroup) <= target.max_threads
+        assert kernel.shared_bytes <= target.max_shared_bytes
+        assert sum(not parameter.texture for parameter in kernel.parameters) <= target.max_buffers
+        assert max(dispatch.grid) <= target.max_grid
+        assert all(binding.offset % target.offset_alignment == 0 for binding in dispatch.bindings)
+    return runtime.load(program, {}).run(inputs)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_within_the_budget(runtime, budget, name):
+    # Mali's quirks, and a grid so short that ordinary tensors fold it.
+    target = replace(budget, max_grid=100, fast_shared=False, readonly_buffers=False)
+    verify(name, 5, target, lambda *args, **kw: run_within(runtime, target, *args, **kw), 0)
+
+
+def test_a_long_grid_folds(runtime, budget):
+    x = placeholder("x", (70_001, 2), I32)
+    data = np.arange(140_002, dtype=I32).reshape(x.shape)
+    graph, target = Graph([x], {"y": x * 3 + 1}), replace(budget, max_grid=64)
+    assert compile_graph(graph, target).dispatches[0].grid[1] > 1
+    assert_array_equal(run_within(runtime, target, graph, [data])[0], data * 3 + 1)
+
+
+def test_many_operands_are_split_among_kernels(runtime, budget):
+    xs = [placeholder(f"x{i}", (5, 8), F32) for i in range(11)]
+    data = list(np.arange(440, dtype=F32).reshape(11, 5, 8))
+    graph = optimize(Graph(xs, {"sum": sum(xs[1:], xs[0]), "all": ops.concatenate(xs, 1)}))
+    total, joined = run_within(runtime, budget, graph, data)
+    assert_array_equal(total, sum(data))
+    assert_array_equal(joined, np.concatenate(data, 1))
+
+
+def test_a_tensor_past_the_binding_limit_is_refused(budget):
+    x = placeholder("x", (33 << 20,), F32)
+    with pytest.raises(fw.Error, match="can bind"):
+        compile_graph(Graph([x], {"y": x + 1}), budget)
+
+
+def test_a_very_long_sum_is_right_or_refused(runtime, budget):
+    x = placeholder("x", (1, 3_000_000), I32)
+    data = np.ones(x.shape, I32)
+    target = replace(budget, max_threads=8, rates=Rates(units=1))
+    try:
+        [y] = run_on(runtime, optimize(Graph([x], {"y": ops.sum(x, 1)})), [data], target=target)
+    except fw.Error as error:
+        assert target.max_loop_iterations and "loop iterations" in str(error)
+    else:
+        assert y == data.size
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [("2d", "fp16"), ("2d_array", "fp32"), ("3d", "fp32"), ("buffer", "fp16")],
+)
+def test_tensors_live_in_textures_where_they_can(runtime, budget, kind, precision):
+    rng = np.random.default_rng(0)
+    x = placeholder("x", (1, 20, 18, 8), F32)
+    y = x
+    for before, after in ((8, 16), (16, 16), (16, 5), (5, 8)):
+        weights = rng.standard_normal((after, 3, 3, before)).astype(F32) / 9
+        y = ops.relu(ops.conv(y, weights))
+    graph, data = optimize(Graph([x], {"y": y})), rng.standard_normal(x.shape).astype(F32)
+    [expected] = evaluate(graph.results, {x: data})
+    target = replace(budget, texture_storage=kind, fast_shared=False)
+
+    def textures(target):
+        return [b.texture for b in compile_graph(graph, target, precision).buffers if b.texture]
+
+    # Five channels do not fill whole texels, so that tensor stays in a buffer.
+    assert len(textures(target)) == (2 if kind in dict(target.texture_limits) else 0)
+    assert not textures(replace(target, texture_limits=((kind, (4, 4, 4)),)))
+    [result] = run_within(runtime, target, graph, [data], precision)
+    assert_allclose(result, expected, atol=1e-2 if precision == "fp16" else 1e-5)
