@@ -33,5 +33,8 @@ def nvidia_target(
         atoms=("m16n8k16_f16", "m16n8k8_tf32", "m16n8k32_s8") if has_atoms else (),
         dependent_launch=capability >= 90,
         async_copy=has_atoms,
+        tile_products=capability == 90,
+        max_cluster=8 if capability >= 90 else 1,
+        packed_dot=True,
         rates=Rates(units, bytes_per_us, flops, matrix_flops, 1.0 if capability >= 90 else 2.0),
     )

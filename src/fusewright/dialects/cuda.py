@@ -8,6 +8,7 @@ from typing import ClassVar
 from fusewright.core.dtypes import BOOL, F32, F64, I32, I64, U8, U16, U32, U64, DType
 from fusewright.core.nvidia import nvidia_target
 from fusewright.dialects.printer import Printer, bare
+from fusewright.lang import affine
 from fusewright.lang.ir import Memory, Statement
 from fusewright.lang.values import TRUE, Value
 
@@ -24,6 +25,7 @@ _MMA = {
     "m16n8k8_tf32": "m16n8k8.row.col.f32.tf32.tf32.f32",
     "m16n8k32_s8": "m16n8k32.row.col.s32.s8.s8.s32",
 }
+_WGMMA = {"m16n8k16_f16": ("f32.f16.f16", ", 1, 1, 0, 0"), "m16n8k32_s8": ("s32.s8.s8", "")}
 _LIBRARY = (
     "floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2",
     "log1p", "sin", "cos", "tanh", "erf",
@@ -41,6 +43,10 @@ def _instruction(name: str, ptx: str, arity: int) -> tuple[str, str]:
 
 def _slots(first: int, count: int) -> str:
     return ", ".join(f"%{first + i}" for i in range(count))
+
+
+def _at(slot: int, offset: int) -> str:
+    return f"[%{slot}+{offset}]" if offset else f"[%{slot}]"
 
 
 def _bound(constraint: str, texts: Sequence[str]) -> str:
@@ -126,6 +132,9 @@ class CudaPrinter(Printer):
             offset += self.size(memory)
         storage += [f"__align__(16) char {self.names[x]}[{self.size(x)}];" for x in self.locals]
         x, y, z = self.function.workgroup
+        attributes = f"__launch_bounds__({x * y * z})"
+        for size in {s.data for s in self.usage.live if s.op == "cluster_barrier"}:
+            attributes += f" __cluster_dims__({size})"
         helpers = self.helpers(body)
         if not self.target.atoms:  # Cards before sm_80 lack these forms.
             for name, older in _BEFORE_SM80.items():
@@ -134,7 +143,7 @@ class CudaPrinter(Printer):
             f"{comment}typedef unsigned char uchar;\ntypedef unsigned short ushort;\n"
             "typedef unsigned int uint;\ntypedef long long longlong;\n"
             f"typedef unsigned long long ulonglong;\n{helpers}\n"
-            f'extern "C" __global__ void __launch_bounds__({x * y * z}) {self.name}(\n'
+            f'extern "C" __global__ void {attributes} {self.name}(\n'
             + ",\n".join(f"    {parameter}" for parameter in parameters)
             + ")\n{\n"
             + "".join(f"    {line}\n" for line in storage)
@@ -152,6 +161,16 @@ class CudaPrinter(Printer):
             self.line(f"#pragma unroll {unroll}")
         return super().loop_header(counter, stop, unroll)
 
+    def address(self, memory: Memory, index: Value, dtype: DType) -> str:
+        pointer, offset = self._pointer(memory, index, dtype)
+        return f"({bare(pointer)} + {offset // dtype.itemsize})" if offset else pointer
+
+    def _pointer(self, memory: Memory, index: Value, dtype: DType) -> tuple[str, int]:
+        """A pointer that neighbouring accesses share, and bytes to add in the instruction."""
+        constant = affine.terms(index)[1] if index.is_index else 0
+        base = index - constant if constant else index
+        return super().address(memory, base, dtype), constant * dtype.itemsize
+
     def emit_wait(self, statement: Statement) -> None:
         self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
         self.line('asm volatile("griddepcontrol.launch_dependents;");')
@@ -167,13 +186,13 @@ class CudaPrinter(Printer):
             return
         results, (index, mask, *fills) = statement.results, statement.operands
         dtype, count = results[0].dtype, len(results)
-        address = self.address(memory, index, {1: U8, 2: U16}.get(statement.data, dtype))
+        address, offset = self._pointer(memory, index, {1: U8, 2: U16}.get(statement.data, dtype))
         kind = "f32" if dtype == F32 else f"u{8 * statement.data}"
         load = "ld.global.nc" if memory.space == "constant" else "ld.global"
         if count > 1:
-            load += f".v{count}.{kind} {{{_slots(0, count)}}}, [%{count}];"
+            load += f".v{count}.{kind} {{{_slots(0, count)}}}, {_at(count, offset)};"
         else:
-            load += f".{kind} %0, [%1];"
+            load += f".{kind} %0, {_at(1, offset)};"
         inputs = _bound("l", [address])
         names = [self.fresh() for _ in results]
         if mask is TRUE:
@@ -198,6 +217,83 @@ class CudaPrinter(Printer):
             f": {_bound('+' + _register(results[0].dtype), totals)} : {_bound('r', factors)});"
         )
         self.texts.update(zip(results, totals, strict=True))
+
+    def _shared_address(self, memory: Memory, index: Value, itemsize: int) -> str:
+        return f"uint(__cvta_generic_to_shared({self.names[memory]})) + {self.text(index)} * {itemsize}"
+
+    def emit_copy(self, statement: Statement) -> None:
+        (shared, source), size = statement.subject, statement.data.itemsize
+        to, start, readable, mask = statement.operands
+        address, offset = self._pointer(source, start, {1: U8, 2: U16, 4: U32}[size])
+        inputs = [_bound("r", [self._shared_address(shared, to, size)]), _bound("l", [address])]
+        if readable is not TRUE:
+            inputs.append(_bound("r", [f"{self.text(readable)} ? 16 : 0"]))
+        sizes = "16" if readable is TRUE else "16, %2"
+        copy = f"cp.async.cg.shared.global.L2::128B [%0], {_at(1, offset)}, {sizes};"
+        self.guarded(mask, f'asm volatile("{copy}" :: {", ".join(inputs)} : "memory");')
+
+    def _fenced(self, ptx: str) -> None:
+        self.line(f'asm volatile("{ptx}" ::: "memory");')
+
+    def emit_commit_copies(self, statement: Statement) -> None:
+        self._fenced("cp.async.commit_group;")
+
+    def emit_await_copies(self, statement: Statement) -> None:
+        self._fenced(f"cp.async.wait_group {statement.data};")
+
+    def emit_publish_tiles(self, statement: Statement) -> None:
+        self._fenced("fence.proxy.async.shared::cta;")
+
+    def emit_tile_product(self, statement: Statement) -> None:
+        product, (left, right, *sums) = statement.data, statement.operands
+        atom, count = product.atom, len(sums)
+        row_bytes = product.depth * atom.operand.itemsize
+        # A matrix descriptor's top word: the stride between groups of 8 rows, and the swizzle.
+        layout = row_bytes // 2 | {128: 1, 64: 2, 32: 3}[row_bytes] << 30
+        descriptors = []
+        for start in (left, right):
+            address = self._shared_address(statement.subject, start, atom.operand.itemsize)
+            low = f"(({address}) & 0x3ffff) >> 4 | 0x10000"
+            descriptors.append(self.declare(f"{layout:#x}ull << 32 | ({low})", U64))
+        kind, scales = _WGMMA[atom.name]
+        steps = [
+            f"wgmma.mma_async.sync.aligned.m64n{product.columns}k{atom.k}.{kind} "
+            f"{{{_slots(0, count)}}}, %{count + 2 * step}, %{count + 2 * step + 1}, 1{scales};"
+            for step in range(row_bytes // 32)
+        ]
+        inputs = [f"{name} + {2 * step}" for step in range(len(steps)) for name in descriptors]
+        ptx = ["wgmma.fence.sync.aligned;", *steps, "wgmma.commit_group.sync.aligned;"]
+        self._update_sums(ptx, statement.results, sums, _bound("l", inputs))
+
+    def emit_await_products(self, statement: Statement) -> None:
+        ptx = [f"wgmma.wait_group.sync.aligned {statement.data};"]
+        self._update_sums(ptx, statement.results, statement.operands, "")
+
+    def _update_sums(
+        self, ptx: Sequence[str], results: Sequence[Value], sums: Sequence[Value], inputs: str
+    ) -> None:
+        names = [self.fresh() for _ in sums]
+        pairs = [f"{name} = {self.text(x)}" for name, x in zip(names, sums, strict=True)]
+        self.line(f"{self.type_name(sums[0].dtype)} {', '.join(pairs)};")
+        self.line("asm volatile(")
+        for instruction in ptx:
+            self.line(f'    "{instruction}"')
+        self.line(f'    : {_bound("+" + _register(sums[0].dtype), names)} : {inputs} : "memory");')
+        self.texts.update(zip(results, names, strict=True))
+
+    def emit_cluster_store(self, statement: Statement) -> None:
+        index, rank, *words = statement.operands
+        kind = "f32" if words[0].dtype == F32 else "u32"
+        where = _bound("r", [self._shared_address(statement.subject, index, 4), self.text(rank)])
+        values = _bound(_register(words[0].dtype), [self.text(word) for word in words])
+        self.line(
+            'asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; '
+            f'st.shared::cluster.v{len(words)}.{kind} [a], {{{_slots(2, len(words))}}}; }}" '
+            f':: {where}, {values} : "memory");'
+        )
+
+    def emit_cluster_barrier(self, statement: Statement) -> None:
+        self._fenced("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
 
     def _word(self, value: Value) -> str:
         text = self.text(value)

@@ -1,6 +1,6 @@
 """Every kernel template. Importing a template's module registers its schedules."""
 
-from fusewright.kernels import reduce, rows, scan, scatter, sort
+from fusewright.kernels import attention, pipelined, reduce, rows, scan, scatter, sort
 from fusewright.kernels.interface import SCHEDULERS
 
-__all__ = ["SCHEDULERS", "reduce", "rows", "scan", "scatter", "sort"]
+__all__ = ["SCHEDULERS", "attention", "pipelined", "reduce", "rows", "scan", "scatter", "sort"]

@@ -5,13 +5,18 @@ from __future__ import annotations
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from fusewright.core.dtypes import DType, HostArray
 from fusewright.core.errors import InputError
 from fusewright.core.extent import Extent
 from fusewright.core.program import Kernel, Program
 from fusewright.core.target import Target
+
+# An array, or a list of like arrays that stands for their stack.
+Batch: TypeAlias = HostArray | list[HostArray]
 
 
 class Memory(ABC):
@@ -48,12 +53,12 @@ class Executable(ABC):
     def run(self, inputs: Sequence[HostArray]) -> list[HostArray]:
         """Host to host. Inputs may have any strides; the caller owns the results."""
 
-    def submit(self, inputs: Sequence[HostArray]) -> Callable[[], list[HostArray]]:
+    def submit(self, inputs: Sequence[Batch]) -> Callable[[], list[HostArray]]:
         """Begin a `run`, and return a function that waits for its results, to be called once.
 
         The inputs may be changed on return. With two runs begun, copies overlap with computing.
         """
-        results = self.run(inputs)
+        results = self.run([np.stack(x) if isinstance(x, list) else x for x in inputs])
         return lambda: results
 
     @abstractmethod

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from fusewright.core.dtypes import I32, I64, U32, HostArray
 from fusewright.core.errors import DeviceError
 from fusewright.core.program import Dispatch, Program
-from fusewright.runtimes.base import Executable, pack_scalars
+from fusewright.runtimes.base import Batch, Executable, pack_scalars
 from fusewright.runtimes.cuda import plumbing
 from fusewright.runtimes.cuda.driver import check
 from fusewright.runtimes.cuda.graphs import Graph, Launch, in_sequence
@@ -91,7 +91,7 @@ class CudaExecutable(Executable):
         finally:
             self._idle.append(staging)
 
-    def submit(self, inputs: Sequence[HostArray]) -> Callable[[], list[HostArray]]:
+    def submit(self, inputs: Sequence[Batch]) -> Callable[[], list[HostArray]]:
         staging = self._staging()
         self._stagings.remove(staging)  # If the results are never asked for, it goes with them.
         staging.start(inputs, overlap=True)

@@ -19,6 +19,7 @@ from cuda.bindings import driver as cu
 
 from fusewright.core.dtypes import I32, DType, HostArray
 from fusewright.core.program import Buffer
+from fusewright.runtimes.base import Batch
 from fusewright.runtimes.cuda.driver import Event, check
 from fusewright.runtimes.cuda.graphs import Function, Graph, Launch
 from fusewright.runtimes.cuda.memory import CudaMemory, Exposed, Pinned
@@ -52,12 +53,12 @@ class _LargeInput:
         fits = memory.nbytes <= PINNED_BYTES
         self.pinned = Pinned(memory.pool.context, memory.nbytes) if fits else None
 
-    def send(self, array: HostArray, stream: Any) -> None:
+    def send(self, array: Batch, stream: Any) -> None:
         if (pinned := self.pinned) is None:
             self.memory.write(np.ascontiguousarray(array, self.form[1]))
             return
         staged = pinned.view(0, *self.form)
-        if array.flags.c_contiguous:
+        if not isinstance(array, list) and array.flags.c_contiguous:
             staged, array = staged.reshape(-1), array.reshape(-1)
         row = staged.strides[0]
         step = max(CHUNK_BYTES // row, len(staged) // 16, 1)
@@ -176,7 +177,7 @@ class Staging:
         self.done = Event(self.context)
         self.context.synchronize()  # Pooled memory may be in use, and uploads take another stream.
 
-    def start(self, inputs: Sequence[HostArray], overlap: bool = False) -> None:
+    def start(self, inputs: Sequence[Batch], overlap: bool = False) -> None:
         """With `overlap`, large inputs travel while earlier runs still compute."""
         context = self.context
         self._error[0] = 0

@@ -1,0 +1,129 @@
+"""The ways to cut a problem into tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import F32
+from fusewright.core.target import Target
+from fusewright.kernels.pipelined.problem import Problem
+from fusewright.lang.atoms import Atom
+
+# Floats of padding that keep rows of partial sums on different banks.
+PARTIAL_PADDING = 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    atom: Atom
+    rows: int
+    columns: int
+    down: int  # Subgroups along the rows; with a one-thread atom, threads.
+    across: int
+    row_bytes: int
+    stages: int
+    lag: int
+    split: int
+    is_deferred: bool  # It uses tile products.
+
+    @property
+    def name(self) -> str:
+        engine = "tiles" if self.is_deferred else self.atom.name
+        return (
+            f"pipelined {engine} {self.rows}x{self.columns}x{self.depth} by {self.down}x"
+            f"{self.across} stages {self.stages} lag {self.lag} split {self.split}"
+        )
+
+    @property
+    def depth(self) -> int:
+        return self.row_bytes // self.atom.operand.itemsize
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.atom.lanes
+
+    @property
+    def sums(self) -> int:
+        """For each thread."""
+        return self.rows * self.columns // self.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        partials = 4 * self.rows * (self.columns + PARTIAL_PADDING) if self.split > 1 else 0
+        return self.stages * (self.rows + self.columns) * self.row_bytes + partials
+
+    def steps(self, problem: Problem) -> int:
+        return -(-problem.sizes[3] // (self.depth * self.split))
+
+    def workgroups(self, problem: Problem) -> int:
+        batch, rows, columns, _ = problem.sizes
+        return batch * -(-rows // self.rows) * -(-columns // self.columns) * self.split
+
+
+# (rows, columns, down, across)
+_TEAM_SHAPES = [
+    (rows, columns, rows // 16, 1)
+    for rows in (64, 128, 256)
+    for columns in (16, 32, 48, 64, 96, 128, 160, 192, 256)
+    if rows * columns <= 128 * 256
+]
+_SUBGROUP_SHAPES = [
+    (16, 32, 1, 2), (32, 32, 2, 2), (32, 64, 2, 2), (64, 16, 4, 1), (64, 32, 4, 1), (64, 64, 2, 2),
+    (128, 16, 4, 1), (128, 32, 4, 1), (128, 64, 4, 2), (128, 64, 2, 2), (128, 128, 2, 4),
+]  # fmt: skip
+_THREAD_SHAPES = [
+    (32, 32, 16, 8), (64, 16, 32, 4), (64, 32, 16, 8), (128, 32, 16, 8), (64, 64, 8, 16),
+    (64, 64, 16, 16), (128, 64, 16, 16), (128, 128, 16, 16),
+]  # fmt: skip
+
+
+def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+    atom, (batch, rows, columns, depth) = problem.atom, problem.sizes
+    # Full float32 accuracy needs its operands split, which happens in registers.
+    is_deferred = target.tile_products and atom.lanes > 1 and atom.operand != F32
+    shapes = _TEAM_SHAPES if is_deferred else _SUBGROUP_SHAPES if atom.lanes > 1 else _THREAD_SHAPES
+    row_bytes = _row_bytes(depth * atom.operand.itemsize, atom, is_deferred)
+    units = target.rates.units
+    for high, wide, down, across in shapes:
+        tiles = batch * -(-rows // high) * -(-columns // wide)
+        is_wasteful = -(-columns // wide) * wide > 1.35 * columns + 8 or high > max(1.5 * rows, 64)
+        is_crumbled = tiles > 16 * units and wide < min(columns, 64)
+        if is_wasteful or is_crumbled or down * across * atom.lanes > target.max_threads:
+            continue
+        for split in (1, 2, 4, 8):
+            steps = -(-depth * atom.operand.itemsize // (row_bytes * split))
+            can_split = split <= target.max_cluster and isinstance(problem.depth, int)
+            if split > 1 and not (can_split and steps >= 2 and tiles * split <= 2 * units):
+                break
+            if steps > target.max_loop_iterations // 2 > 0:
+                continue
+            for stages, lag in _rings(problem, target, steps, is_deferred, tiles * split):
+                tiling = Tiling(
+                    atom, high, wide, down, across, row_bytes, stages, lag, split, is_deferred
+                )
+                if tiling.shared_bytes <= target.max_shared_bytes:
+                    yield tiling
+
+
+def _row_bytes(depth_bytes: int, atom: Atom, is_deferred: bool) -> int:
+    if atom.lanes == 1:
+        return 32 if depth_bytes <= 32 or atom.operand.itemsize == 1 else 64
+    if depth_bytes <= 32 and is_deferred:
+        return 32
+    return 64 if depth_bytes < 512 and -depth_bytes % 128 >= 64 else 128
+
+
+def _rings(
+    problem: Problem, target: Target, steps: int, is_deferred: bool, workgroups: int
+) -> list[tuple[int, int]]:
+    """(stages, lag). Deep rings serve kernels with few workgroups, which latency limits."""
+    if not target.async_copy:
+        depths = [2]
+    elif workgroups <= 2 * target.rates.units:
+        depths = [3, 4, 6, 8, 12]
+    else:
+        depths = [2, 3, 4]
+    if isinstance(problem.depth, int):
+        depths = list(dict.fromkeys(min(stages, steps) for stages in depths))
+    return [(n, int(is_deferred and steps > 1 and (n >= 4 or n == steps))) for n in depths]
