@@ -41,7 +41,13 @@ def run_checked(target, graph, inputs, precision="fp32", extents=None, **options
         memory[index][: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     for dispatch in program.dispatches:
         function, printed = traced[id(dispatch.kernel)]
-        views, flags = {}, {}
+        # The printer drops an argument that only dead loads use; the interpreter still runs them.
+        views = {
+            argument: np.zeros(evaluate(argument.nbytes, extents or {}), np.uint8)
+            for argument in function.memories
+            if argument.is_argument
+        }
+        flags = {}
         for argument, binding in zip(printed.memories, dispatch.bindings, strict=True):
             size = evaluate(argument.nbytes, extents or {})
             span = slice(binding.offset, binding.offset + size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from fusewright.compiler.fusion import Fusion, Group
 from fusewright.core.extent import same, same_shape
@@ -44,7 +45,7 @@ def _successor(group: Group, fusion: Fusion) -> Group | None:
 
 def is_chain(groups: Sequence[Group], fusion: Fusion) -> bool:
     """Whether its stages use each link only where a tile holds it, and others only afterwards."""
-    for group, following in zip(groups, groups[1:], strict=False):
+    for group, following in pairwise(groups):
         link = fusion.writes(group)[0]
         for reader in fusion.readers[link]:
             if reader not in groups:

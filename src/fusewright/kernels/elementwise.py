@@ -40,7 +40,11 @@ def elementwise_schedules(
     threads = min(target.max_threads, 256 if size >> 16 else 128)
     width = min(target.vector_bytes // itemsize, 8)
     # Small tensors finish sooner on more threads, as long as each still stores whole words.
-    while width * itemsize > 4 and size < rates.units * threads * width * (1 + cost // 16):
+    while (
+        width > 1
+        and width * itemsize > 4
+        and size < rates.units * threads * width * (1 + cost // 16)
+    ):
         width //= 2
     row = (
         last if isinstance(first.size, Symbolic) and known_factor(last) % width == 0 else first.size

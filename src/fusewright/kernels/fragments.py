@@ -56,6 +56,8 @@ def split_terms(atom: Atom, x: Value, is_exact: bool = False) -> tuple[Value, ..
 
 def multiply(k: Writer, atom: Atom, a: Sequence[Value], b: Sequence[Value], c: Value) -> Value:
     """`c + a @ b` at full accuracy, from the `split_terms` of each operand."""
+    if atom.mirror is not None:
+        return multiply(k, atom.mirror, b, a, c)
     if len(a) > 1:
         c = k.mma(atom, a[2], b[min(len(b) - 1, 1)], c)
     if len(b) > 1:
@@ -102,6 +104,12 @@ class Fragments:
     @property
     def steps(self) -> int:
         return self.run // self.step
+
+    @property
+    def loads(self) -> int:
+        """Loads of packed weights for one atom and one chunk. Each should fill a vector."""
+        is_wide = self.atom.lanes == 1 or self.atom.b.elements * self.atom.operand.itemsize >= 16
+        return self.steps if is_wide else 1
 
     @property
     def chunk(self) -> int:
@@ -173,20 +181,21 @@ class Fragments:
         """(row, columns, values) that this thread holds, of one row of atoms."""
         layout = self.layouts[2]
         row, column = layout.at(lane, 0)
-        held = _columns_held(layout)
-        for element in range(0, layout.elements, held):
+        rows: dict[int, list[tuple[int, int]]] = {}
+        for element in range(layout.elements):
+            rows.setdefault(layout.at(0, element)[0], []).append((0, element))
+        for down, elements in rows.items():
             for j in range(0, self.across, self.bundle):
-                parts = [take_lanes(total, element, held) for total in sums[j : j + self.bundle]]
-                columns = column + self.first_column(j) + iota(self.width)
-                yield row + layout.at(0, element)[0], columns, join([splat(x, held) for x in parts])
+                parts = [
+                    splat(take_lanes(total, first, count), count)
+                    for total in sums[j : j + self.bundle]
+                    for (_, first), (_, count) in _runs(elements, along=(1,))
+                ]
+                yield row + down, column + self.first_column(j) + iota(self.width), join(parts)
 
     def packed(self, matrices: HostArray) -> HostArray:
-        """[..., chunk * n, columns * m] as [..., m, n, loads, across, lanes, elements].
-
-        A one-thread atom loads one step at a time; others load all their steps at once.
-        """
-        layout = self.layouts[1]
-        loads = self.steps if self.atom.lanes == 1 else 1
+        """[..., chunk * n, columns * m] as [..., m, n, loads, across, lanes, elements]."""
+        layout, loads = self.layouts[1], self.loads
         load, j, lane, step, element = np.indices(
             (loads, self.across, self.atom.lanes, self.steps // loads, layout.elements), sparse=True
         )

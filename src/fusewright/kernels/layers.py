@@ -6,7 +6,7 @@ keeps them apart. Either may look through a window over the outer axes.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any, Literal
@@ -27,7 +27,7 @@ class Layer:
     window: p.Window | None = None  # Over every outer axis. None: each position reads itself.
     groups: int = 1
     fill: Any = 0
-    around: Surroundings = Surroundings()
+    around: Surroundings = field(default_factory=Surroundings)
 
     @property
     def outer(self) -> Shape:

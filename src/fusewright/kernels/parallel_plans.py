@@ -98,7 +98,8 @@ def _rough_cycles(geometry: Geometry, profiles: Sequence[Profile], context: Cont
         rows, depth = prod(size), stage.taps * stage.depth
         if stage.atoms:
             atom = stage.atoms[0]
-            rows, channels = -(-rows // atom.m) * atom.m, -(-channels // atom.n) * atom.n
+            side = min(atom.m, atom.n)
+            rows, channels = -(-rows // side) * side, -(-channels // atom.n) * atom.n
             total += rows * channels * depth / (600 if atom.lanes > 1 else 80)
             total += channels * depth * stage.weight_bytes / 64
             total += rows * depth * stage.input_bytes / (128 if stage.is_held else 48)

@@ -165,7 +165,7 @@ def _packed_weights(
         return np.ascontiguousarray(np.moveaxis(ordered, 1, 4) if tiles_inside else ordered)
 
     array = site.packed(layer.weights, pack)
-    loads = fragments.steps if lanes == 1 else 1
+    loads = fragments.loads
     width = fragments.atom.b.elements * fragments.steps // loads
     panel = (group * strips + strip) * tiles * chunks * loads * fragments.across
 

@@ -15,7 +15,7 @@ from fusewright.kernels.interface import Context
 from fusewright.kernels.layers import Layer
 from fusewright.kernels.product import ProductPlan
 from fusewright.kernels.window import WindowPlan
-from fusewright.lang.atoms import Atom
+from fusewright.lang.atoms import Atom, transposed
 
 _MAX_UNROLLED = 1200  # Instructions.
 _IN_FLIGHT = 192  # Bytes that a thread loads at once.
@@ -54,6 +54,7 @@ def profile(layer: Layer, held: DType | None, context: Context) -> Profile:
         is_small = weights.dtype == F16 or weights.dtype.itemsize == 1
         half = context.precision == "fp16" and (is_small or weights.data is None)
         atoms = matrix_atoms(context.target, *dtypes, half)
+        atoms += [transposed(atom) for atom in atoms if atom.m != atom.n]
         if not atoms or atoms[0].operand == F32:
             atoms.append(vector_atom(context.target, *dtypes))
     factor = known_factor(layer.x.shape[-1] if layer.kind != "dense" else layer.depth)
@@ -153,14 +154,17 @@ def _products(
         if stage.taps > 1 and stage.depth % run:
             left += held_rows * run * 6 / stage.alignment
         weights_each = run // step * atom.b.elements
-        right = (run // step if is_thread else 1) * (1 if stage.is_packed else 3 * atom.b.elements)
+        right = Fragments(atom, 1, run).loads * (1 if stage.is_packed else 3 * atom.b.elements)
+        # Fragments of two rows interleave, which takes moves between registers.
+        left += 6 * run // step * (held_rows > 1 and not converts and terms == 1)
+        result_rows = 1 if is_thread else 2
         right += weights_each * ((stage.weight_bytes != atom.operand.itemsize) + (terms > 2) * 4)
         issue = run // step * terms * (atom.n if is_thread else 2)
-        for across in (1, 2, 3, 4, 6, 8)[: 3 if is_thread else 6]:
+        for across in (1, 2, 3, 4, 6, 8)[: 3 if is_thread else 6 if atom.n < 16 else 4]:
             column_tiles = -(-channels // (across * atom.n))
             if across > 1 and column_tiles == -(-channels // ((across - 1) * atom.n)):
                 continue
-            for down in (1, 2, 4, 8)[: 4 if is_thread else 3]:
+            for down in (1, 2, 4, 8)[: 4 if atom.m < 16 else 3]:
                 sums = down * across * atom.c.elements
                 if sums > 64 or (down > 1 and (down // 2) * atom.m >= rows):
                     break
@@ -172,16 +176,16 @@ def _products(
                     tall, wide, rounds = _arrange(workers // split, row_tiles, column_tiles)
                     passes = -(-chunks // split)
                     body = down * left + across * right + down * across * issue
-                    finish = _finish(
-                        stage, sums, sums / (atom.n if is_thread else min(2 * across, 8))
-                    )
+                    finish = _finish(stage, sums, sums / Fragments(atom, across, run).width)
                     combine = 0.0
                     if split > 1:
                         each = max(rows * channels / threads, 1)
                         finish = sums / 2 + 8
                         combine = each * split + _finish(stage, each, -(-each // 4)) + 10
                     instructions = (
-                        rounds * (passes * body + finish + 6 * down * held_rows) + combine + 15
+                        rounds * (passes * body + finish + 6 * down * (held_rows + result_rows))
+                        + combine
+                        + 15
                     )
                     a_bytes = 0 if stage.is_held else down * held_rows * run * stage.input_bytes
                     b_bytes = across * weights_each * stage.weight_bytes
@@ -190,7 +194,7 @@ def _products(
                     wanted += (
                         column_rounds
                         * sums
-                        // (down * held_rows)
+                        // (down * result_rows)
                         * 4
                         * min(stage.epilogue_loads, 2)
                     )
@@ -218,7 +222,9 @@ def _products(
                         split > 1,
                         24 + sums + live // 4,
                         0 if is_thread else subgroups * rounds * passes * down * across * issue / 2,
-                        subgroups * rounds * (passes * (a_waves + b_waves) + sums),
+                        subgroups
+                        * rounds
+                        * (passes * (a_waves + b_waves) + sums * (1 + (atom.mirror is not None))),
                         (0 if stage.is_held else unique_input) + weights * (1 - used / wanted),
                         weights * used / wanted,
                         split * partial_bytes if split > 1 else 0,

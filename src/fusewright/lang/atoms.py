@@ -7,7 +7,7 @@ known, epilogues run on the fragments in registers.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusewright.core.dtypes import F16, F32, I8, I32, DType
@@ -52,10 +52,27 @@ class Atom:
     b: Layout
     c: Layout
     mantissa_bits: int = 23  # Of float32 operands; the hardware ignores the rest.
+    mirror: Atom | None = None  # The hardware's atom, if this one is its transpose.
 
     @property
     def lanes(self) -> int:
         return 1 << len(self.c.lane_bits)
+
+
+def transposed(atom: Atom) -> Atom:
+    """The same instruction with its operands exchanged, since `(a @ b).T` is `b.T @ a.T`."""
+
+    def flipped(layout: Layout) -> Layout:
+        lanes, elements = (
+            tuple((columns, rows) for rows, columns in bits)
+            for bits in (layout.lane_bits, layout.element_bits)
+        )
+        return Layout(lanes, elements)
+
+    return replace(
+        atom, name=f"{atom.name}.T", m=atom.n, n=atom.m,
+        a=flipped(atom.b), b=flipped(atom.a), c=flipped(atom.c), mirror=atom,
+    )  # fmt: skip
 
 
 def _rows(*steps: int) -> Steps:

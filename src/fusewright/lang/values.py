@@ -205,7 +205,8 @@ def node(
     """The one value with this structure. It is not simplified."""
     # repr tells -0.0 from 0.0, finds NaN, and compares extents without a guard.
     label = repr(data) if isinstance(data, float | Symbolic) else data
-    key = (op, dtype, width, label, bounds, *map(id, args))
+    extra = data.hint if op == "extent" else bounds
+    key = (op, dtype, width, label, extra, *map(id, args))
     if (value := _interned.get(key)) is not None:
         return value
     value = Value()
