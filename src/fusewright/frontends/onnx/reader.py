@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
@@ -31,6 +31,7 @@ from fusewright.graph import ops
 from fusewright.graph.network import (
     MAX_NESTING,
     MAX_OPERATORS,
+    Call,
     Network,
     Operator,
     TensorSpec,
@@ -52,11 +53,8 @@ def read(source: files.Source) -> Network:
 def to_network(model: onnx.ModelProto, folder: Path | None) -> Network:
     opsets = _opsets(model.opset_import)
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
-        raise UnsupportedError(
-            f"the model has opset {opsets['']}, outside {OLDEST_OPSET} to {newest}; "
-            "convert an older model with onnx.version_converter, or upgrade onnx for a newer one"
-        )
+    if opsets.get("", 0) > newest:
+        raise UnsupportedError(f"the model has opset {opsets['']}, past {newest}: upgrade onnx")
     reader = _Reader(folder, {(f.domain, f.name, f.overload): f for f in model.functions})
     network = reader.graph(model.graph, _Scope(opsets))
     reader.report_unsupported()
@@ -200,6 +198,8 @@ class _Reader:
             values = {name: self.attribute(name, a, scope) for name, a in attributes.items()}
             captured = self.capture(values)
             node = Node(domain, kind, opset, values, tuple(map(bool, outputs)), tuple(outputs))
+            if _is_outdated(node):
+                raise UnsupportedError(f"opset {opset} (convert it with onnx.version_converter)")
             if (domain, kind) in LOWERINGS:
                 check_node(node, list(map(bool, inputs)))
             elif not _has_definition(node):
@@ -215,6 +215,10 @@ class _Reader:
             raise ModelError(f"{kind} {proto.name}".strip() + f": {error}") from error
         lower = partial(_lower, node, attributes, scope.opsets)
         on_host = control.host_step(node)
+        if (domain, kind) not in LOWERINGS:
+            on_host = partial(
+                _call_definition, partial(_definition, node, attributes, scope.opsets), {}
+            )
         return [Operator(proto.name, kind, (*inputs, *captured), tuple(outputs), lower, on_host)]
 
     def attribute(self, name: str, attribute: AttributeProto, scope: _Scope) -> Any:
@@ -321,6 +325,13 @@ def _needed_in_order(operators: list[Operator], results: list[str]) -> tuple[Ope
         raise ModelError(f"the graph has a cycle through {error.args[1][0].label}") from error
 
 
+def _is_outdated(node: Node) -> bool:
+    if node.domain or node.opset >= OLDEST_OPSET:
+        return False
+    then, now = (standard_schema("", node.kind, opset) for opset in (node.opset, OLDEST_OPSET))
+    return then is None or now is None or then.since_version != now.since_version
+
+
 def _has_definition(node: Node) -> bool:
     schema = standard_schema(node.domain, node.kind, node.opset)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
@@ -345,6 +356,20 @@ def _lower(
         if dtype is not None and result.dtype != dtype:
             results[position] = ops.astype(result, dtype)
     return results
+
+
+def _call_definition(
+    define: Callable[[Sequence[Any]], Network],
+    known: dict[Any, Network],
+    inputs: list[HostArray | None],
+    call: Call,
+) -> Sequence[HostArray]:
+    """A definition that has host steps runs as a subgraph."""
+    key = tuple(None if x is None else (x.dtype, x.shape) for x in inputs)
+    if key not in known:
+        known.clear()
+        known[key] = define(inputs)
+    return call(known[key], [x for x in inputs if x is not None])
 
 
 def _definition(

@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from fusewright.core.dtypes import BOOL, F32
-from fusewright.core.errors import UnsupportedError
+from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.operators import quantised
 from fusewright.frontends.onnx.registry import (
     MICROSOFT,
@@ -40,6 +40,13 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 def _after(past: Tensor | None, x: Tensor) -> Tensor:
     return x if past is None else ops.concatenate([past, x], 2)
+
+
+def _fitted(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    scores = (*q.shape[:-1], k.shape[-2])
+    if bias is not None and ops.broadcast_shapes(bias.shape, scores) != scores:
+        raise ModelError(f"the mask {list(bias.shape)} does not fit the scores {list(scores)}")
+    return bias
 
 
 def _only(allowed: Tensor, bias: Tensor | None) -> Tensor:
@@ -88,6 +95,7 @@ def attention(
         bias = _only(ahead <= (0 if is_causal else min(right_window_size, 1 << 30)), bias)
     if left_window_size >= 0:
         bias = _only(ahead >= -min(left_window_size, 1 << 30), bias)
+    bias = _fitted(bias, queries, keys)
     shared = [_repeat_heads(x, int(queries.shape[1])) for x in (keys, values)]
     y = ops.attention(queries, shared[0], shared[1], bias, scale, safe=bias is not None)
     return _merge_heads(y) if q.ndim == 3 else y, keys, values
@@ -118,7 +126,9 @@ def _attend(
     if node.attributes.get("unidirectional"):
         ahead = ops.arange(k.shape[2]) - ops.arange(q.shape[2])[:, None]
         bias = _only(ahead <= k.shape[2] - q.shape[2], bias)
-    return _merge_heads(ops.attention(q, k, v, bias, node.attributes.get("scale") or None))
+    return _merge_heads(
+        ops.attention(q, k, v, _fitted(bias, q, k), node.attributes.get("scale") or None)
+    )
 
 
 def _attend_packed(

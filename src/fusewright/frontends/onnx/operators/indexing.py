@@ -5,12 +5,13 @@ from typing import Literal, TypeAlias
 from fusewright.core.dtypes import I32, I64
 from fusewright.core.errors import ModelError
 from fusewright.frontends.onnx.operators.movement import along, positions
+from fusewright.frontends.onnx.operators.reductions import widened
 from fusewright.frontends.onnx.registry import Ints, Node, lowers
 from fusewright.graph import ops
 from fusewright.graph.shapes import ExtentTensor, extent, extents
 from fusewright.graph.tensor import Tensor
 
-Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 @lowers("Gather")
@@ -34,6 +35,12 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: Literal[0, 1, 2, 3, 4, 
 def scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
+    if reduction == "mean":
+        total = ops.scatter_nd(widened(x), indices, widened(updates), "add")
+        count = ops.scatter_nd(
+            ops.full(x.shape, 1, I32), indices, ops.full(updates.shape, 1, I32), "add"
+        )
+        return total / count if x.dtype.kind == "f" else total // count
     return ops.scatter_nd(x, indices, updates, "set" if reduction == "none" else reduction)
 
 

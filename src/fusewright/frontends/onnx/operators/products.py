@@ -30,9 +30,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ModelError("the operands must be matrices")
-    y = float_matmul(a.transpose() if transA else a, b, transposed=bool(transB))
+    if b.ndim != 2:
+        raise ModelError("the second operand must be a matrix")
+    y = float_matmul(
+        ops.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a, b, transposed=bool(transB)
+    )
     y = y if alpha == 1 else y * alpha
     return y if c is None or not beta else y + (c if beta == 1 else c * beta)
 

@@ -92,6 +92,8 @@ def resize(
     else:
         raise ModelError("it needs scales or sizes")
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
+        if not (abs(roi.known()) < 1 << 20).all():
+            raise ModelError("the region of interest is out of range")
         regions = zip(plan, *roi.known().reshape(2, -1).tolist(), strict=True)
         plan = [_Axis(axis.index, axis.count, axis.scale, (a, b)) for axis, a, b in regions]
     method = _Method(
@@ -103,6 +105,8 @@ def resize(
         bool(exclude_outside),
         extrapolation_value,
     )
+    if not math.isfinite(cubic_coeff_a):
+        raise ModelError("cubic_coeff_a must be finite")
     return _resample(x, plan, method)
 
 
@@ -198,7 +202,7 @@ def _source_positions(length: int, axis: _Axis, how: Transformation) -> HostArra
             return i * top / bottom
     if count == 1:
         return i + (0 if how == "align_corners" else (start + end) / 2 * (length - 1))
-    return start * (length - 1) + i * (end - start) * (length - 1) / (width - 1)
+    return start * (length - 1) + i * (end - start) * (length - 1) / (count - 1)
 
 
 def _by_table(x: Tensor, axis: _Axis, where: HostArray, method: _Method) -> Tensor:

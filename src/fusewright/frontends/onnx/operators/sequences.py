@@ -32,6 +32,16 @@ def _items(sequence: Tensor) -> list[Tensor]:
     return list(sequence.items)
 
 
+@lowers("OptionalHasElement")
+def has_element(x: Tensor | None = None) -> Tensor:
+    return ops.constant(x is not None)
+
+
+@lowers("OptionalGetElement")
+def get_element(x: Tensor) -> Tensor:
+    return x
+
+
 @lowers("SequenceConstruct", "SequenceEmpty")
 def construct(*items: Tensor, dtype: int = 1) -> Tensor:
     return TensorList(items)

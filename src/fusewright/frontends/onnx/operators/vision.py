@@ -84,6 +84,8 @@ def roi_align(
     spatial_scale: float = 1.0,
     node: Node,
 ) -> Tensor:
+    if x.ndim != 4 or not x.size or images.ndim != 1 or rois.shape != (images.size, 4):
+        raise ModelError("it takes images, and four corners and an image's number for each region")
     default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
     centred = (coordinate_transformation_mode or default) == "half_pixel"
     corners = widened(rois) * spatial_scale - 0.5 * centred

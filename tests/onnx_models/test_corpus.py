@@ -1,0 +1,78 @@
+"""Real models against ONNX Runtime, at several shapes."""
+
+import wave
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.onnx_models import assert_close, integers, load, random, reference
+
+
+def picture(corpus, batch, height, width):
+    image = Image.open(corpus("astronaut.png")).convert("RGB").resize((width, height))
+    pixels = np.asarray(image, np.float32).transpose(2, 0, 1) / 127.5 - 1
+    return [np.stack([np.roll(pixels, 5 * shift, -1) for shift in range(batch)])]
+
+
+def page(corpus, batch, height, width):
+    """Lines of text: a photograph leaves a text detector's outputs all but zero."""
+    from PIL import ImageDraw
+
+    image = Image.new("RGB", (width, height), "white")
+    for top in range(4, height - 20, 32):
+        ImageDraw.Draw(image).text((4, top), "Fused kernels read text", "black", font_size=20)
+    pixels = np.asarray(image, np.float32).transpose(2, 0, 1) / 127.5 - 1
+    return [np.stack([np.roll(pixels, 5 * shift, -1) for shift in range(batch)])]
+
+
+def tokens(corpus, batch, length):
+    mask = np.arange(length) < length - np.arange(batch)[:, None]
+    ids = integers(np.int64, batch, length, low=1000, high=29000)
+    return [ids, mask.astype(np.int64), np.zeros_like(ids)]
+
+
+def speech(corpus, batch, samples):
+    with wave.open(str(corpus("speech_16k.wav"))) as file:
+        sound = np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)
+    return np.resize(sound[8000:], (batch, samples))
+
+
+def music(corpus, batch):
+    return [speech(corpus, batch, 43844)[..., None]]
+
+
+def voice(corpus, batch, rate):
+    return [speech(corpus, batch, 576 * rate // 16000), random(2, batch, 128) / 4, np.array(rate)]
+
+
+MODELS = {
+    "basic_pitch_onnx": (music, [(1,), (2,), (3,)]),
+    "minilm_l6": (tokens, [(1, 7), (2, 16), (3, 33)]),
+    "minilm_l6_quant": (tokens, [(1, 7), (2, 16), (3, 33)]),
+    "ppocr_det": (page, [(1, 64, 96), (1, 96, 64), (2, 32, 160)]),
+    "ppocr_rec": (page, [(1, 48, 64), (2, 48, 100), (3, 48, 171)]),
+    "silero_vad": (voice, [(1, 16000), (2, 8000), (3, 16000)]),
+    "ultraface": (picture, [(1, 240, 320)]),
+}
+
+
+def check(corpus, name, device, shapes):
+    path = corpus(f"{name}.onnx")
+    make, _ = MODELS[name]
+    # Dynamic quantisation amplifies rounding: ONNX Runtime's own modes differ by up to 0.13.
+    tolerance = 0.15 if name == "minilm_l6_quant" else 1e-3
+    with load(path, device) as model:
+        for shape in shapes:
+            inputs = make(corpus, *shape)
+            assert_close(model.run(inputs), reference(path, *inputs), tolerance)
+            assert not model.plan(*inputs).host_steps
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_shape_in_numpy(corpus, name):
+    check(corpus, name, "numpy", MODELS[name][1])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_device(corpus, runtime, name):
+    check(corpus, name, runtime.name, MODELS[name][1])

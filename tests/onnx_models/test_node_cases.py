@@ -1,0 +1,49 @@
+"""The `onnx` package's node cases: all on `numpy`, and a sample on devices that compile.
+
+`python -m support.onnx_cases DEVICE`, in `tests/`, runs all of them on any device.
+"""
+
+import random
+from pathlib import Path
+
+from support.onnx_cases import cases, failures
+
+SAMPLE = 16
+# Operators whose result's shape, or whose control flow, may depend on data.
+HOST_STEPS = {
+    "Compress",
+    "Loop",
+    "NonMaxSuppression",
+    "NonZero",
+    "RoiAlign",
+    "Unique",
+    "LogCumSumExp",
+}
+
+
+def known_failures():
+    lines = Path(__file__).with_name("node_failures.txt").read_text().splitlines()
+    return {line for line in lines if line and not line.startswith("#")}
+
+
+def check_host_steps(case, plan):
+    wide = any(x.dtype == "float64" for x in case.inputs + case.outputs)
+    assert wide or case.kinds & HOST_STEPS or not plan.host_steps
+
+
+def test_exactly_the_listed_cases_fail():
+    failed = dict(failures(cases(), "numpy", check_host_steps))
+    listed = known_failures() & {case.name for case in cases()}
+    assert {name: reason for name, reason in failed.items() if name not in listed} == {}
+    assert listed - set(failed) == set()
+    assert len(failed) < 0.05 * len(cases())
+
+
+def test_a_sample_on_the_device(runtime):
+    """Each device draws other operators."""
+    listed, rng = known_failures(), random.Random(runtime.name)
+    passing = [case for case in cases() if case.name not in listed]
+    rng.shuffle(passing)
+    one_per_operator = {min(case.kinds): case for case in passing}
+    chosen = [one_per_operator[kind] for kind in rng.sample(sorted(one_per_operator), SAMPLE)]
+    assert dict(failures(chosen, runtime.name, check_host_steps)) == {}

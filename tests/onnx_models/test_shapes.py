@@ -1,0 +1,99 @@
+"""Shape arithmetic folds into extents, so that one trace serves many shapes."""
+
+import numpy as np
+import pytest
+from support.onnx_models import assert_close, build, load, random, reference
+
+from fusewright.core.extent import evaluate, recording_guards, symbol
+from fusewright.frontends.onnx import read
+from fusewright.graph.network import inline
+from fusewright.graph.tensor import placeholder
+
+CONSTANTS = {
+    "zero": 0,
+    "one": 1,
+    "two": 2,
+    "at0": [0],
+    "at1": [1],
+    "at2": [2],
+    "at3": [3],
+    "last": [-1],
+    "half": np.float32(0.5),
+    "seven": np.float32(7),
+    "doubling": np.float32([1, 1, 2, 2]),
+    "table": random(1, 64),
+    "w": random(4, 4, 3, 3),
+}
+BODIES = {
+    "heads": """b = Gather(s, at0) n = Gather(s, two) u = Unsqueeze(n, at0)
+        t = Concat<axis=0>(b, u, at2, last) y = Reshape(x, t)""",
+    "product": "p = ReduceProd(s) q = Div(p, two) t = Concat<axis=0>(q, at2) y = Reshape(x, t)",
+    "positions": """n = Gather(s, last) m = Squeeze(n) r = Range(zero, m, one) f = Cast<to=1>(r)
+        p = Slice(table, at0, n, at1) a = Add(x, f) y = Mul(a, p)""",
+    "expand": """n = Shape<start=2>(x) t = Concat<axis=0>(last, at1, n) k = Shape(t)
+        ones = ConstantOfShape<value=int64[1] {1}>(k) minus = Mul(ones, last) free = Equal(t, minus)
+        size = Where(free, ones, t) m = ReduceMax(x, last) y = Expand(m, size)""",
+    "mask": """n = Slice(s, at2, at3) t = Concat<axis=0>(n, n)
+        ones = ConstantOfShape<value=float[1] {1}>(t) m = Trilu<upper=0>(ones) y = MatMul(m, x)""",
+    "scaled size": """n = Shape<start=2>(x) f = Cast<to=1>(n) g = Mul(f, half) h = Floor(g)
+        i = Cast<to=7>(h) j = Shape<end=2>(x) t = Concat<axis=0>(j, i)
+        y = Resize<mode="linear">(x, , , t)""",
+    "windows": """n = Gather(s, at3) f = Cast<to=1>(n) g = Div(f, seven) h = Ceil(g)
+        i = Cast<to=7>(h) y = Slice(x, at0, i, at3)""",
+    "pad to a multiple": """n = Gather(s, at3) r = Mod(n, at3) d = Sub(at3, r)
+        t = Concat<axis=0>(at0, d) y = Pad(x, t, , at3)""",
+    "pyramid": """a = Conv<strides=[2,2], auto_pad="SAME_UPPER">(x, w) b = Resize(a, , doubling)
+        y = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(b)""",
+    "an extent as a number": "n = Size(x) f = Cast<to=1>(n) r = Sqrt(f) y = Div(x, r)",
+}
+SHAPES = [(2, 4, 10, 16), (3, 4, 14, 22), (5, 4, 9, 31), (2, 4, 21, 9)]
+
+
+def model_of(body):
+    model = build(f"(float[B,4,H,W] x) => (float[] y) {{ s = Shape(x) {body} }}", **CONSTANTS)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    return model
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_one_trace_serves_other_shapes(name):
+    model = model_of(BODIES[name])
+    x = placeholder("x", [symbol("b", 2), 4, symbol("h", 10), symbol("w", 16)], np.dtype("f4"))
+    with recording_guards() as guards:
+        [y] = inline(read(model.SerializeToString()), [x])
+    values = {"b": 3, "h": 14, "w": 22}
+    assert [str(guard) for guard in guards.values() if not guard.holds(values)] == []
+    [expected] = reference(model, random(3, 4, 14, 22))
+    assert tuple(evaluate(extent, values) for extent in y.shape) == expected.shape
+
+
+def test_results_follow_the_shape(device):
+    """All the bodies in one model, since drivers compile slowly."""
+    names = ", ".join(["x", "s", *CONSTANTS])
+    calls = " ".join(f"y{i} = local.F{i}({names})" for i in range(len(BODIES)))
+    functions = " ".join(
+        f'<domain: "local", opset_import: ["": 21]> F{i}({names}) => (y) {{ {body} }}'
+        for i, body in enumerate(BODIES.values())
+    )
+    outputs = ", ".join(f"float[] y{i}" for i in range(len(BODIES)))
+    text = f"(float[B,4,H,W] x) => ({outputs}) {{ s = Shape(x) {calls} }} {functions}"
+    model = build(text, **CONSTANTS)
+    for output in model.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    loaded = load(model, device)
+    for shape in SHAPES:
+        assert_close(loaded.run([random(*shape)]), reference(model, random(*shape)))
+    assert not loaded.plan(random(*shape)).host_steps
+
+
+@pytest.mark.parametrize("spelling", [-1, "?", "", "batch", None])
+def test_every_spelling_of_an_unknown_extent(spelling):
+    model = build("(float[1,1] x) => (float[1,1] y) { y = Neg(x) }")
+    for value in (*model.graph.input, *model.graph.output):
+        for dimension in value.type.tensor_type.shape.dim:
+            dimension.Clear()
+            if spelling is not None:
+                setattr(dimension, "dim_value" if spelling == -1 else "dim_param", spelling)
+    loaded = load(model)
+    for shape in [(2, 2), (3, 5), (4, 4), (0, 2), (7, 1)]:
+        np.testing.assert_array_equal(loaded(random(*shape))["y"], -random(*shape))
