@@ -44,6 +44,17 @@ def test_narrow_types_keep_their_values(runtime, dtype):
     assert_array_equal(y[5], ((x.astype(wide) * 101).astype(dtype).astype(wide) + 1).astype(dtype))
 
 
+def test_clamps_round_to_half_as_numpy_does(runtime):
+    k, i = threads(runtime.target, 64)
+    x, y = k.buffer("x", F32, 256, "input")[i * 4 + iota(4)], k.buffer("y", F16, 512, "output")
+    y[i * 4 + iota(4)] = maths.clamp(x, 0, 6)
+    y[256 + i * 4 + iota(4)] = maths.clamp(x, -0.1, 1 / 3)
+    buffers = [buffer("x", "input", 256), buffer("y", "output", (2, 256), F16)]
+    values = np.append(np.linspace(-1, 7, 254), [-1e30, 1e30]).astype(F32)
+    [found] = runtime.load(program(runtime.target, buffers, [k.finish()]), {}).run([values])
+    assert_array_equal(found, np.array([values.clip(0, 6), values.clip(-0.1, 1 / 3)], F16))
+
+
 def test_one_buffer_holds_several_types_and_literals_are_exact(runtime):
     halves, floats = np.arange(64, dtype=F16), np.arange(64, dtype=F32) / 3
     literals = np.array([0.1, 1e-7, -3.4028235e38, 16777216, 1 / 3, 7.038531e-26], F32)

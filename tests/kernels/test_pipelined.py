@@ -61,13 +61,21 @@ CASES = {
         (n("m", 70), n("k", 200)), (n("k", 200), n("n", 40)), constant=False
     ),
     "padded": lambda: convolution((2, 7, 6, 64), (40, 3, 3, 64), padding="same"),
-    "strided": lambda: convolution((1, 19, 17, 24), (64, 3, 2, 24), stride=2, dilation=(1, 2), padding=1),
-    "stem": lambda: convolution((1, 3, 30, 30), (32, 7, 7, 3), F32, channels_last, stride=2, padding=3),
+    "strided": lambda: convolution(
+        (1, 19, 17, 24), (64, 3, 2, 24), stride=2, dilation=(1, 2), padding=1
+    ),
+    "stem": lambda: convolution(
+        (1, 3, 30, 30), (32, 7, 7, 3), F32, channels_last, stride=2, padding=3
+    ),
     "grouped": lambda: convolution((1, 9, 9, 48), (72, 3, 3, 16), groups=3, padding="same"),
-    "prologue": lambda: convolution((1, 9, 9, 40), (32, 3, 3, 40), before=lambda x: x + 1, padding=1),
+    "prologue": lambda: convolution(
+        (1, 9, 9, 40), (32, 3, 3, 40), before=lambda x: x + 1, padding=1
+    ),
     "zero_point": lambda: convolution((1, 9, 9, 48), (32, 3, 3, 48), I8, padding=1, fill=-7),
-    "volume": lambda n=symbol: convolution((n("batch", 2), 4, 5, 5, 16), (24, 2, 3, 3, 16), padding="same"),
-}  # fmt: skip
+    "volume": lambda n=symbol: convolution(
+        (n("batch", 2), 4, 5, 5, 16), (24, 2, 3, 3, 16), padding="same"
+    ),
+}
 EXTENTS = {"m": 70, "k": 200, "n": 40, "batch": 2}
 
 

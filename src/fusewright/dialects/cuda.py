@@ -8,9 +8,10 @@ from typing import ClassVar
 from fusewright.core.dtypes import BOOL, F32, F64, I32, I64, U8, U16, U32, U64, DType
 from fusewright.core.nvidia import nvidia_target
 from fusewright.dialects.printer import Printer, bare
+from fusewright.dialects.scalarize import pack_half
 from fusewright.lang import affine
 from fusewright.lang.ir import Memory, Statement
-from fusewright.lang.values import TRUE, Value
+from fusewright.lang.values import TRUE, Value, node
 
 TARGET = nvidia_target()
 
@@ -80,6 +81,8 @@ class CudaPrinter(Printer):
         "sigmoid.float32": "fw_rcp(1.0f + fw_exp2({0} * -1.442695041f))",
         "sigmoid.float64": "(1.0 / (1.0 + exp(-{0})))",
         "isnan": "({0} != {0})",
+        "pack_relu": "fw_pack_relu({0}, {1})",
+        "min_halves": "fw_min_halves({0}, {1})", "max_halves": "fw_max_halves({0}, {1})",
         "pack_half": "fw_pack({0}, {1})", "unpack_half": "fw_unpack{data}({0})",
     }  # fmt: skip
     HELPERS: ClassVar = dict(
@@ -94,6 +97,13 @@ class CudaPrinter(Printer):
         'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }',
         fw_pack=f"{_INLINE} uint fw_pack(float a, float b) {{ uint r; "
         'asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b)); return r; }',
+        fw_pack_relu=f"{_INLINE} uint fw_pack_relu(float a, float b) {{ uint r; "
+        'asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b)); return r; }',
+        **{
+            f"fw_{op}_halves": f"{_INLINE} uint fw_{op}_halves(uint a, uint b) {{ "
+            f'asm("{op}.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }}'
+            for op in ("min", "max")
+        },
         **{
             f"fw_unpack{lane}": f"{_INLINE} float fw_unpack{lane}(uint a) {{ float r; "
             f'asm("{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, %1; cvt.f32.f16 %0, h{lane}; }}" '
@@ -150,6 +160,19 @@ class CudaPrinter(Printer):
             + f"{body}\n}}\n"
         )
 
+    def rewrite(self, value: Value) -> Value | None:
+        """Rounding keeps order, so a clamp can follow it, and then takes two halves at a time."""
+        if value.op == "pack_half" and self.target.atoms:
+            low, high = value.args
+            if low.op == high.op in ("min", "max") and low.args[1] is high.args[1]:
+                bound, inner = low.args[1], (low.args[0], high.args[0])
+                if bound.op == "const" and low.op == "max" and bound.data == 0:
+                    return node("pack_relu", U32, 1, inner)
+                if bound.op == "const":
+                    words = pack_half(*inner), pack_half(bound, bound)
+                    return node(f"{low.op}_halves", U32, 1, words)
+        return super().rewrite(value)
+
     def reinterpret(self, text: str, source: DType, dtype: DType) -> str:
         return f"{_BITS.get((source, dtype)) or self.type_name(dtype)}({bare(text)})"
 
@@ -172,7 +195,8 @@ class CudaPrinter(Printer):
         return super().address(memory, base, dtype), constant * dtype.itemsize
 
     def emit_wait(self, statement: Statement) -> None:
-        self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
+        # ptxas lifts the wait above earlier loads, but not above this otherwise idle instruction.
+        self._fenced("pmevent 0; griddepcontrol.wait;")
         self.line('asm volatile("griddepcontrol.launch_dependents;");')
 
     def emit_load(self, statement: Statement) -> None:
@@ -219,7 +243,8 @@ class CudaPrinter(Printer):
         self.texts.update(zip(results, totals, strict=True))
 
     def _shared_address(self, memory: Memory, index: Value, itemsize: int) -> str:
-        return f"uint(__cvta_generic_to_shared({self.names[memory]})) + {self.text(index)} * {itemsize}"
+        base = f"uint(__cvta_generic_to_shared({self.names[memory]}))"
+        return f"{base} + {self.text(index)} * {itemsize}"
 
     def emit_copy(self, statement: Statement) -> None:
         (shared, source), size = statement.subject, statement.data.itemsize

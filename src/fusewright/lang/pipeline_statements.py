@@ -3,10 +3,10 @@
     op               results  operands                        subject           data
     copy                      to, from, readable, mask        (shared, source)  dtype
     commit_copies
-    await_copies                                                                groups left pending
+    await_copies                                                                groups pending
     publish_tiles
     tile_product     c        left start, right start, c      shared            `TileProduct`
-    await_products   c        c                                                 products left pending
+    await_products   c        c                                                 products pending
     cluster_store             index, rank, value              shared            cluster size
     cluster_barrier                                                             cluster size
 

@@ -65,7 +65,7 @@ def build(problem: Problem, tiling: Tiling, target: Target, site: Site) -> None:
 def _summed_over_cluster(
     k: Writer, tiling: Tiling, sums: Sums, part: Value
 ) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """Each workgroup gets a share of the rows from all the others, and adds them in a fixed order."""
+    """Each workgroup gets a share of the rows from all the others, and adds them in order."""
     size, dtype = tiling.split, tiling.atom.accumulator
     share, pitch = tiling.rows // size, tiling.columns + PARTIAL_PADDING
     partials = k.shared("partials", dtype, tiling.rows * pitch)
