@@ -1,14 +1,16 @@
 """Every operation, in every dialect, against the table that defines it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.programs import buffer, program, threads
 
-from fusewright.core.dtypes import F32, I32, I64, U32, U64
+from fusewright.core.dtypes import F16, F32, I32, I64, U32, U64
 from fusewright.lang import maths
 from fusewright.lang.semantics import FUNCTIONS
-from fusewright.lang.values import apply, cast, select
+from fusewright.lang.values import apply, cast, iota, select
 
 
 def compute(runtime, operands, formulas, dtype, target=None):
@@ -171,3 +173,24 @@ def test_atomics(runtime):
     assert list(final[:6]) == [combine.reduce(data, initial=7) for combine in kinds.values()]
     assert sorted([*y, final[6]]) == sorted([*data, 7])
     assert list(np.flatnonzero(won)) == [final[7] - 10]
+
+
+@pytest.mark.parametrize("half_type", [True, False])
+def test_neighbouring_threads_store_single_halves(runtime, half_type):
+    if runtime.target.is_serial:
+        pytest.skip("a workgroup is one thread")
+    target = replace(runtime.target, half_type=half_type and runtime.target.half_type)
+    k, i = threads(target, 64)
+    tile = k.shared("tile", F16, 64)
+    tile[63 - i] = k.buffer("x", F32, 64, "input")[i]
+    k.barrier()
+    y = k.buffer("y", F16, 128, "output")
+    y.store(i, tile.load(i + 1, i < 63, -np.inf))
+    y.store(64 + 4 * i + iota(4), tile.load(4 * i + iota(4), i < 15, 7), i < 16)
+    built = program(
+        target, [buffer("x", "input", 64), buffer("y", "output", 128, F16)], [k.finish()]
+    )
+    assert not (target.half_type and "atomic" in built.dispatches[0].source)
+    x = np.geomspace(1e-4, 6e4, 64).astype(F16)
+    [result] = runtime.load(built, {}).run([x.astype(F32)])
+    assert_array_equal(result, [*x[::-1][1:], -np.inf, *x[::-1][:60], 7, 7, 7, 7])

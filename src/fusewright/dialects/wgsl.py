@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
-from fusewright.core.dtypes import BOOL, F32, I32, U32, DType
+from fusewright.core.dtypes import BOOL, F16, F32, I32, U32, DType
 from fusewright.core.program import Texture, padded_bytes
 from fusewright.core.target import Target
 from fusewright.dialects.portable import TEXTURE_LIMITS, PortablePrinter, indented
 from fusewright.dialects.printer import Printer, bare
-from fusewright.lang.ir import Memory, Statement
+from fusewright.lang.ir import Function, Memory, Statement, all_statements
 from fusewright.lang.textures import texel_dtype
 from fusewright.lang.values import Value
 
 TARGET = Target("wgsl", texture_limits=TEXTURE_LIMITS)
 
 _BUILTINS = {"thread": "local_invocation_id", "workgroup": "workgroup_id"}
+
+
+def _single_halves(function: Function) -> set[Memory]:
+    """Buffers that hold nothing but halves, some of which are stored alone."""
+    single, mixed = set(), set()
+    for access in all_statements(function.body):
+        if isinstance(memory := access.subject, Memory):
+            value = (access.results or access.operands)[-1]
+            if value.dtype != F16 or memory.texture:
+                mixed.add(memory)
+            elif access.op == "store" and value.width == 1:
+                single.add(memory)
+    return single - mixed
 
 
 class WgslPrinter(PortablePrinter):
@@ -56,8 +70,47 @@ class WgslPrinter(PortablePrinter):
     SIGNED_WRAPS = True
     POINTER_CASTS = False
 
+    def prepare(self, function: Function) -> Function:
+        """Memory that takes single halves is an array of `f16`: in words, each needs atomics."""
+        self.halves = _single_halves(function) if self.target.half_type else set()
+
+        def marked(body: list[Statement]) -> list[Statement]:
+            return [
+                replace(old, op=f"half_{old.op}", data=(old.results or old.operands)[-1].width)
+                if old.op in ("load", "store") and old.subject in self.halves
+                else replace(old, bodies=tuple(map(marked, old.bodies)))
+                for old in body
+            ]
+
+        return super().prepare(
+            replace(function, body=marked(function.body)) if self.halves else function
+        )
+
+    def _half_elements(self, statement: Statement) -> list[str]:
+        name, first = self.names[statement.subject], statement.operands[0]
+        return [f"{name}[{bare(self.text(first + lane))}]" for lane in range(statement.data)]
+
+    def emit_half_load(self, statement: Statement) -> None:
+        _, mask, fill = statement.operands
+        lanes = [f"f32({element})" for element in self._half_elements(statement)]
+        other = f"pack2x16float(vec2(unpack2x16float({self.text(fill)}).x))"
+        for word, low, high in zip(
+            statement.results, lanes[::2], lanes[1::2] or lanes, strict=True
+        ):
+            packed = f"pack2x16float(vec2({low}, {high}))"
+            self.texts[word] = self.masked(mask, packed, [other], U32)
+
+    def emit_half_store(self, statement: Statement) -> None:
+        _, mask, *words = statement.operands
+        for lane, element in enumerate(self._half_elements(statement)):
+            word = self.text(words[lane // 2])
+            self.guarded(mask, f"{element} = f16(unpack2x16float({word})[{lane % 2}]);")
+
     def source(self, body: str, comment: str) -> str:
-        lines = [f"@group(0) @binding({self.slot(x)}) {self._argument(x)};" for x in self.arguments]
+        lines = ["enable f16;"] if self.halves else []
+        lines += [
+            f"@group(0) @binding({self.slot(x)}) {self._argument(x)};" for x in self.arguments
+        ]
         lines += [f"var<workgroup> {self._array(memory)};" for memory in self.shared]
         if self.scalars:
             fields = ", ".join(f"{name}: {self.TYPES[s.dtype]}" for s, name in self.scalars.items())
@@ -79,6 +132,9 @@ class WgslPrinter(PortablePrinter):
         )
 
     def _array(self, memory: Memory) -> str:
+        if memory in self.halves:
+            length = "" if memory.is_argument else f", {self.size(memory) // 2}"
+            return f"{self.names[memory]}: array<f16{length}>"
         element = self.usage.element(memory)
         kind = self.type_name(element.dtype, element.width)
         kind = f"atomic<{kind}>" if element.atomic else kind

@@ -68,9 +68,12 @@ class Allocation(Memory):
 
     @property
     def handle(self) -> Any:
+        self.check_live()
+        return self._handle
+
+    def check_live(self) -> None:
         if not self._release.alive:
             raise DeviceError("device memory was used after it was freed")
-        return self._handle
 
     def write(self, array: HostArray) -> None:
         if (data := self._bytes(array)).size:
@@ -281,6 +284,7 @@ class QueuedExecutable(Executable):
     def __init__(self, device: QueuedDevice, program: Program, state: Mapping[str, Memory]) -> None:
         self.program, self._device = program, device
         self._inputs, self._outputs = program.indices("input"), program.indices("output")
+        self._words, self._states = program.indices("error"), program.indices("state")
         self._barriers = _levels(program.dispatches)
         self._scalars = [pack_scalars(d.kernel, d.scalars) for d in program.dispatches]
         self._memory: dict[int, Allocation] = {}
@@ -334,13 +338,17 @@ class QueuedExecutable(Executable):
 
     def _enqueue(self, memories: list[Allocation]) -> None:
         self._settle()
-        key = tuple(memory.handle and memory.serial for memory in memories)
+        for memory in memories:
+            memory.check_live()
+        key = tuple(memory.serial for memory in memories)
         self._replay(self._replays.get(key) or self._record(key, memories, [], []))
 
     def _profile(self) -> list[float]:
         self._settle()
-        launches = self._prepare([port.memory for port in self._open(self._inputs + self._outputs)])
-        self._interrupted = True  # It may set the error word.
+        edge = {index: self._open([index])[0].memory for index in self._inputs}
+        for index in self._outputs + self._words:
+            edge[index] = self._device.allocate(int(self.program.buffers[index].nbytes))
+        launches = self._prepare(edge)
         rounds = [self._device.measure(launches) for _ in range(5)]
         times = dict(zip(self._barriers, np.median(rounds, axis=0).tolist(), strict=True))
         return [times.get(index, 0.0) for index in range(len(self.program.dispatches))]
@@ -357,6 +365,8 @@ class QueuedExecutable(Executable):
         """After an error or Ctrl-C, work may be in flight and the error word set: start afresh."""
         if self._closed:
             raise DeviceError("the program was used after it was closed")
+        for index in self._states:
+            self._memory[index].check_live()
         if self._interrupted:
             self._device.wait()
             self._replays.clear()
@@ -385,18 +395,18 @@ class QueuedExecutable(Executable):
         uploads: list[Port],
         downloads: list[Port],
     ) -> Replay:
-        launches = self._prepare(edge)
+        self._errors = self._open(self._words)
+        memories = [*edge, *(port.memory for port in self._errors)]
+        indices = self._inputs + self._outputs + self._words
+        launches = self._prepare(dict(zip(indices, memories, strict=True)))
         if len(self._replays) >= _KEPT_BINDINGS:
             del self._replays[next(old for old in self._replays if old is not None)]
         self._replays[key] = self._device.record(launches, uploads, downloads + self._errors)
         return self._replays[key]
 
-    def _prepare(self, edge: Sequence[Allocation]) -> list[Any]:
-        """The launches, with `edge` as the inputs and outputs."""
-        outer = dict(zip(self._inputs + self._outputs, edge, strict=True))
-        words = self.program.indices("error")
-        self._errors = self._open(words)
-        memory = self._memory | outer | {index: self._ports[index].memory for index in words}
+    def _prepare(self, outer: dict[int, Allocation]) -> list[Any]:
+        """The launches, given the inputs, the outputs and the error word."""
+        memory = self._memory | outer
         launches = []
         for index, barrier in self._barriers.items():
             if (launch := self._launches.get(index)) is None:

@@ -23,6 +23,8 @@ _SPEEDS = (
 
 _QUIRKS: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"mali|immortalis", {"fast_shared": False, "readonly_buffers": False}),
+    # These allow fewer threads to a kernel that needs many registers.
+    (r"mali|immortalis|adreno|powervr|V3D", {"max_threads": 128}),
     (r"adreno", {"texture_storage": "2d"}),
     (r"oclgrind", {"half_type": False}),  # It offers half arithmetic and gets it wrong.
     (r"llvmpipe|lavapipe", {"max_loop_iterations": 65535}),

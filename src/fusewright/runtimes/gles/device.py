@@ -93,7 +93,7 @@ def _delete(function: str, name: int) -> None:
 
 
 def _bytes_at(address: int, size: int) -> HostArray:
-    return np.frombuffer((ctypes.c_char * size).from_address(address), U8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
 class GlesDevice(QueuedDevice):
@@ -388,7 +388,8 @@ class GlesDevice(QueuedDevice):
         queries = (c_uint * (len(launches) + 1))()
         entry("glGenQueriesEXT")(len(queries), queries)
         replays = [self.record([launch], (), ()) for launch in launches]
-        for query, replay in zip(queries, [bool, *replays], strict=True):
+        entry("glQueryCounterEXT")(queries[0], _TIMESTAMP)
+        for query, replay in zip(queries[1:], replays, strict=True):
             replay()
             entry("glQueryCounterEXT")(query, _TIMESTAMP)
         self.wait()

@@ -106,6 +106,7 @@ def _target(device: Any) -> Target:
         subgroup_size=subgroup_size,
         narrow_access=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in offered,
+        packed_dot=architecture == "ptx",
         half_type="cl_khr_fp16" in offered,
         texture_limits=tuple(textures.items()),
         max_textures=min(device.max_write_image_args, 16),
@@ -206,7 +207,8 @@ class OpenClDevice(QueuedDevice):
             ) from error
         # To give a binary, PoCL compiles every kernel a second time; it has a cache of its own.
         if not self.is_software:
-            disk.write(key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+            binaries: Any = program.get_info(cl.program_info.BINARIES)
+            disk.write(key, bytes(binaries[0]))
         return program
 
     # Replay.
