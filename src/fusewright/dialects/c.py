@@ -26,7 +26,7 @@ TARGET = processor_target("avx2", cores=4)
 
 _STACK_BYTES = 4096  # Larger local arrays join the shared ones, so any caller's stack will do.
 _ROUNDING = frozenset({"floor", "ceil", "trunc", "rint", "sqrt"})
-_HELPED = frozenset({"min", "max", "fma", "mulhi", "dot4", "scale"}) | _ROUNDING
+_HELPED = frozenset({"min", "max", "fma", "mulhi", "dot2", "dot4", "dot4u", "scale"}) | _ROUNDING
 _NOT_BY_LANE = frozenset({"leaf", "iota", "join", "slice", "bitcast"})
 _PRELUDE = """\
 #include <stdint.h>
@@ -35,8 +35,10 @@ _PRELUDE = """\
 #endif
 #if __AVX512VL__
 #define fw_register "v"
+#define fw_round "vrndscale"
 #else
 #define fw_register "x"
+#define fw_round "vround"
 #endif
 #define fw_in(x) fw_register(x)
 #define fw_out(x) "=" fw_register(x)

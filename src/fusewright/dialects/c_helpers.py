@@ -33,6 +33,9 @@ _SCALAR_BODIES = {
     "mulhi": "return (int64_t)((uint64_t)a * (uint64_t)b) >> 32;",
     "dot4": "for (int shift = 0; shift < 32; shift += 8)\n"
     "    c = (unsigned)c + (int8_t)(a >> shift) * (int8_t)(b >> shift);\nreturn c;",
+    "dot4u": "for (int shift = 0; shift < 32; shift += 8)\n"
+    "    c = (unsigned)c + (uint8_t)(a >> shift) * (int8_t)(b >> shift);\nreturn c;",
+    "dot2": "return (unsigned)c + (int16_t)a * (int16_t)b + (a >> 16) * (b >> 16);",
     "widen_half": "unsigned size = (a & 0x7FFFu) << 13, sign = (a & 0x8000u) << 16;\n"
     "if (size >= 0x0F800000u) return fw_bits(float, unsigned, sign | size | 0x7F800000u);\n"
     "float x = size < 0x00800000u ? (a & 0x3FF) * 0x1p-24f\n"
@@ -202,8 +205,8 @@ class Helpers:
         elif result.width > 1 and size in (16, 32, 64):
             if size == 16:
                 yield from _neon(op, result, source)
-            if op == "dot4":
-                yield from _x86_dot(result)
+            if op.startswith("dot"):
+                yield from _x86_dot(op, result)
             elif found := _x86(op, result, source):
                 needs, body = found
                 yield (_AVX512 if size == 64 else needs), body
@@ -241,7 +244,7 @@ def _x86(op: str, result: Type, source: Type) -> Variant | None:
     sign = "u" if dtype.kind == "u" else "s"
     inputs, finish = ["a"], "r"
     if op in _ROUNDING_MODES:
-        text = f"{'vrndscale' if result.nbytes == 64 else 'vround'}{suffix} ${_ROUNDING_MODES[op]},"
+        text = f'" fw_round "{suffix} ${_ROUNDING_MODES[op]},'
     elif op == "sqrt":
         text = f"vsqrt{suffix}"
     elif op in ("at_most", "at_least"):
@@ -292,8 +295,13 @@ def _gather_low_bytes(result: Type, source: Type) -> str:
     return f"{Type(U32, source.width)} r;\n{shuffle}\nreturn ({result})({gathered});"
 
 
-def _x86_dot(kind: Type) -> Iterator[Variant]:
-    def with_vnni(text: str) -> str:
+def _x86_dot(op: str, kind: Type) -> Iterator[Variant]:
+    unsigned = Type(U32, kind.width)
+
+    def with_vnni(prefix: str) -> str:
+        text = prefix + ("vpdpwssd" if op == "dot2" else "vpdpbusd")
+        if op != "dot4":
+            return _instruction(text, "c", "a", "b", updates=True) + "\nreturn c;"
         # The instruction takes `a` unsigned, so it is lifted by 128 and the excess taken off.
         return "\n".join([
             f"{kind} excess = {{0}}, lift = excess + (int)0x80808080;",
@@ -302,20 +310,26 @@ def _x86_dot(kind: Type) -> Iterator[Variant]:
             f"return ({kind})(({unsigned})c - ({unsigned})excess);",
         ])  # fmt: skip
 
-    unsigned, signed, words = (
-        Type(U32, kind.width),
-        Type(I16, 2 * kind.lanes),
-        Type(U16, 2 * kind.lanes),
-    )
-    yield f"{_AVX512} && __AVX512VNNI__", with_vnni("vpdpbusd")
+    def halves(name: str, is_signed: bool) -> list[str]:
+        """The even bytes and the odd ones, in 16 bits each."""
+        words, result = Type(U16, 2 * kind.lanes), Type(I16 if is_signed else U16, 2 * kind.lanes)
+        return [f"({result})(({words}){name} << 8) >> 8", f"({result}){name} >> 8"]
+
+    yield f"{_AVX512} && __AVX512VNNI__", with_vnni("")
     if kind.nbytes < 64:
-        yield "__AVXVNNI__", with_vnni("%{vex%} vpdpbusd")
-    even = [f"({signed})(({words}){x} << 8) >> 8" for x in "ab"]
-    odd = [f"({signed}){x} >> 8" for x in "ab"]
-    yield (_AVX512 if kind.nbytes == 64 else "__AVX2__"), "\n".join([
-        f"{unsigned} even, odd;", _instruction("vpmaddwd", "even", *even),
-        _instruction("vpmaddwd", "odd", *odd), f"return ({kind})(({unsigned})c + even + odd);",
-    ])  # fmt: skip
+        yield "__AVXVNNI__ && !__AVX512VL__", with_vnni("%{vex%} ")
+    pairs = (
+        [("a", "b")]
+        if op == "dot2"
+        else zip(halves("a", op == "dot4"), halves("b", True), strict=True)
+    )
+    lines = [f"{unsigned} sum = ({unsigned})c, part;"]
+    for pair in pairs:
+        lines += [_instruction("vpmaddwd", "part", *pair), "sum += part;"]
+    yield (
+        (_AVX512 if kind.nbytes == 64 else "__AVX2__"),
+        "\n".join([*lines, f"return ({kind})sum;"]),
+    )
 
 
 def _neon(op: str, result: Type, source: Type) -> Iterator[Variant]:

@@ -391,6 +391,18 @@ def dot4(a: Value, b: Value, total: Value) -> Value:
     return total
 
 
+def dot4_unsigned(a: Value, b: Value, total: Value) -> Value:
+    for shift in (24, 16, 8, 0):
+        x, y = bitcast(_bits(a) << shift >> 24, I32), bitcast(_bits(b) << shift, I32) >> 24
+        total = total + x * y
+    return total
+
+
+def dot2(a: Value, b: Value, total: Value) -> Value:
+    x, y = (bitcast(_bits(word) << 16, I32) >> 16 for word in (a, b))
+    return total + x * y + (a >> 16) * (b >> 16)
+
+
 def leading_zeros(x: Value) -> Value:
     # Clearing the bit below each set bit stops the conversion from rounding up to a power of two.
     exponent = _bits(cast(_bits(x) & ~(_bits(x) >> 1), F32)) >> 23
@@ -401,7 +413,9 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "atan2": atan2,
     "clz": leading_zeros,
     "cos": cos,
+    "dot2": dot2,
     "dot4": dot4,
+    "dot4u": dot4_unsigned,
     "erf": erf,
     "exp": exp,
     "exp2": exp2,
