@@ -345,10 +345,31 @@ def test_parallel_convolutions_merge():
     assert kinds(model, (1, 4, 4, 4))["Conv"] == 1
 
 
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_norms_scale_moves_into_the_next_weights(residual):
+    def model(x):
+        y = ops.layer_norm(x) * normal(8) + normal(1, 8)
+        z = ops.relu(y @ normal(8, 8) + normal(8))
+        return z + y if residual else z
+
+    [product] = [t for t in rewritten(model, (3, 8)) if isinstance(t.op, p.MatMul)]
+    assert isinstance(product.inputs[0].op, p.Normalize)
+
+
+def test_only_the_kept_token_is_computed():
+    def model(x, mask):
+        x = x + self_attention(WEIGHINGS["added mask"])(x, mask)
+        return ops.layer_norm(x + ops.gelu(ops.layer_norm(x) @ normal(16, 16)))[:, 3]
+
+    tensors = rewritten(model, (2, 5, 16), normal(2, 5) > 0)
+    rows = [t.shape[-2] for t in tensors if isinstance(t.op, p.MatMul | p.Attention)]
+    assert rows == [5, 1, 1]
+
+
 def random_step(rng, x, earlier):
     axis = int(rng.integers(x.ndim))
     alike = [y for y in earlier if y.shape == x.shape]
-    match rng.integers(12):
+    match rng.integers(13):
         case 0 | 1 | 2:
             return x.transpose(rng.permutation(x.ndim).tolist())
         case 3 if x.ndim > 2 and axis:
@@ -365,6 +386,8 @@ def random_step(rng, x, earlier):
         case 8:
             widths = [rng.integers(-(n > 2), 2, 2).tolist() for n in x.shape]
             return ops.pad(x, widths)
+        case 11 if x.shape[axis] > 1:
+            return ops.slice_axis(x, axis, 1, 3)
         case 9:
             return ops.softmax(x, axis) + x @ normal(x.shape[-1], x.shape[-1])
         case 10 if x.ndim > 2:

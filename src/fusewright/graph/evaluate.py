@@ -91,11 +91,11 @@ def _compute(tensor: Tensor, shape: tuple[int, ...], arrays: Sequence[HostArray]
         case p.Reduce(kind="argmax" | "argmin"):
             return getattr(np, op.kind)(arrays[0], op.axes[0], keepdims=True)
         case p.Reduce():
-            x = arrays[0].astype(F64) if arrays[0].dtype.kind == "f" else _widen(arrays[0])
+            x = _for_sums(arrays[0])
             initial = identity(op.kind, arrays[0].dtype)
             return _UFUNCS[op.kind].reduce(x, op.axes, x.dtype, keepdims=True, initial=initial)
         case p.Scan():
-            return _UFUNCS[op.kind].accumulate(_widen(arrays[0]), op.axis)
+            return _UFUNCS[op.kind].accumulate(_for_sums(arrays[0]), op.axis)
         case p.Sort():
             return _argsort(arrays[0], op.descending)[..., : shape[-1]]
         case p.Scatter():
@@ -113,6 +113,10 @@ def _compute(tensor: Tensor, shape: tuple[int, ...], arrays: Sequence[HostArray]
 
 def _widen(x: HostArray) -> HostArray:
     return x.astype(register_dtype(x.dtype), copy=False)
+
+
+def _for_sums(x: HostArray) -> HostArray:
+    return x.astype(F64) if x.dtype.kind == "f" else _widen(x)
 
 
 def _reindex(

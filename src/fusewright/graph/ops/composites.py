@@ -10,7 +10,7 @@ from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.core.extent import same
 from fusewright.graph import primitives as p
 from fusewright.graph.ops import reductions
-from fusewright.graph.ops.making import broadcast_shapes, build
+from fusewright.graph.ops.making import broadcast_shapes, build, check_broadcasts
 from fusewright.graph.ops.maps import astype, exp, isnan, log, rsqrt, where
 from fusewright.graph.ops.movement import broadcast_to, moveaxis
 from fusewright.graph.ops.products import matmul
@@ -50,7 +50,8 @@ def attention(
         raise ModelError(f"queries {q}, keys {k} and values {v} do not fit together")
     biases = [] if bias is None else [bias]
     batch = broadcast_shapes(*(t.shape[:-2] for t in (q, k, v, *biases)))
-    broadcast_shapes((q.shape[-2], k.shape[-2]), *(t.shape[-2:] for t in biases))
+    if bias is not None:
+        check_broadcasts(bias.shape, (*batch, q.shape[-2], k.shape[-2]))
     inputs = [broadcast_to(t, (*batch, *t.shape[-2:])) for t in (q, k, v)]
     op = p.Attention(int(q.shape[-1]) ** -0.5 if scale is None else float(scale), safe)
     if not fits_one_kernel(q, v) or same(k.shape[-2], 0):

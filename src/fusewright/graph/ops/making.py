@@ -62,6 +62,11 @@ def normalize_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ..
     return tuple(sorted({normalize_axis(axis, rank) for axis in np.ravel(axes).tolist()}))
 
 
+def check_broadcasts(operand: Sequence[Extent], shape: Sequence[Extent]) -> None:
+    if list(broadcast_shapes(operand, shape)) != list(shape):
+        raise ModelError(f"shape {list(operand)} does not broadcast to {list(shape)}")
+
+
 def broadcast_shapes(*shapes: Sequence[Extent]) -> Shape:
     result: list[Extent] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:

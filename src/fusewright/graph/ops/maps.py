@@ -13,7 +13,13 @@ import numpy as np
 from fusewright.core.dtypes import BOOL, F32, F64, I32, DType, register_dtype
 from fusewright.core.extent import Extent, Symbolic
 from fusewright.graph import primitives as p
-from fusewright.graph.ops.making import as_tensor, broadcast_shapes, build, constant
+from fusewright.graph.ops.making import (
+    as_tensor,
+    broadcast_shapes,
+    build,
+    check_broadcasts,
+    constant,
+)
 from fusewright.graph.tensor import Tensor
 from fusewright.lang import maths
 from fusewright.lang.formula import Formula, placeholder
@@ -79,6 +85,7 @@ def arange(count: Extent) -> Tensor:
 
 def require(x: Tensor, condition: Tensor, message: str) -> Tensor:
     """`x`, but the run raises `InputError(message)` unless the condition holds everywhere."""
+    check_broadcasts(condition.shape, x.shape)
     if condition.data is not None and condition.data.all():
         return x
     return build(p.Require(message), [x, condition], x.shape, x.dtype)

@@ -21,8 +21,8 @@ from fusewright.core.extent import (
 from fusewright.graph import primitives as p
 from fusewright.graph.ops.making import (
     as_tensor,
-    broadcast_shapes,
     build,
+    check_broadcasts,
     normalize_axes,
     normalize_axis,
 )  # fmt: skip
@@ -86,6 +86,8 @@ def reindex(
     fill: float | int | None = None,
 ) -> Tensor:
     """Read `x` at `where(coords, *index_values)`. See `primitives.Reindex`."""
+    for index in indices:
+        check_broadcasts(index.shape, shape)
     coords = [coordinate(axis) for axis in range(len(shape))]
     values = [placeholder(position, I32) for position in range(len(indices))]
     formula = Formula(coords + values, where(list(coords), *values))
@@ -100,8 +102,7 @@ def reindex(
 
 def broadcast_to(x: Any, shape: Sequence[Extent]) -> Tensor:
     source = as_tensor(x)
-    if list(broadcast_shapes(source.shape, shape)) != list(shape):
-        raise ModelError(f"shape {list(source.shape)} does not broadcast to {list(shape)}")
+    check_broadcasts(source.shape, shape)
     if same(source.size, product(shape)):
         return reshape(source, shape)
     return reindex(source, shape, lambda at: broadcast_coords(at, shape, source.shape))

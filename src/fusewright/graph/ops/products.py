@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from fusewright.core.dtypes import F32, F64, DType, register_dtype
 from fusewright.core.errors import ModelError
-from fusewright.core.extent import Extent, ceil_div, larger, same
+from fusewright.core.extent import Extent, ceil_div, hint, larger, same
 from fusewright.graph import primitives as p
 from fusewright.graph.ops.making import as_tensor, broadcast_shapes, build
 from fusewright.graph.ops.maps import arange, astype, elementwise
@@ -21,6 +22,8 @@ from fusewright.lang.values import Value, cast, select
 PerAxis: TypeAlias = int | Sequence[int]
 # "same" puts any odd element of padding at the end. Else a number, or (before, after) per axis.
 Padding: TypeAlias = Literal["same", "valid"] | int | Sequence[Sequence[Extent]]
+
+_MOST_TAPS = 1 << 22
 
 
 def _accumulator(a: Tensor, b: Tensor, dtype: Any) -> DType:
@@ -83,7 +86,12 @@ def _slide(
         room = extent + first + last - span
         outputs.append(room // step + 1 if room >= 0 else 0)
         before.append(first)
-    return p.Window(sizes, strides, dilations, tuple(before)), outputs
+    window = p.Window(sizes, strides, dilations, tuple(before))
+    axes = zip(outputs, strides, window.span, before, strict=True)
+    reach = prod(hint(n) * step + span + abs(hint(first)) for n, step, span, first in axes)
+    if prod(sizes) > _MOST_TAPS or reach >= 1 << 31:
+        raise ModelError(f"the window {list(sizes)} and its padding are beyond the supported size")
+    return window, outputs
 
 
 def conv(

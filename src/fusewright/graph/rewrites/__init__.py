@@ -3,7 +3,8 @@
 from fusewright.graph.rewrites.composites import recognise_attention, recognise_functions
 from fusewright.graph.rewrites.engine import Rewriter
 from fusewright.graph.rewrites.layout import settle_views, sink_transposes
-from fusewright.graph.rewrites.products import fold_scales, merge_siblings
+from fusewright.graph.rewrites.products import fold_norm_scales, fold_scales, merge_siblings
+from fusewright.graph.rewrites.slices import drop_unused_rows
 from fusewright.graph.rewrites.windows import fold_padding, recognise_dilation
 from fusewright.graph.tensor import Graph
 
@@ -17,7 +18,10 @@ _PASSES = (
     settle_views,
     fold_padding,
     fold_scales,
+    fold_norm_scales,
+    fold_scales,
     merge_siblings,
+    drop_unused_rows,
 )
 
 

@@ -144,8 +144,8 @@ def _step(step: Value, operands: list[Polynomial | None]) -> Polynomial | None:
 
 def formula_of(tensor: Tensor) -> Value | None:
     """The expression of a map with a float result."""
-    is_float_map = isinstance(tensor.op, p.Map) and tensor.dtype.kind == "f"
-    return tensor.op.formula.results[0] if is_float_map else None  # type: ignore[attr-defined]
+    op = tensor.op
+    return op.formula.results[0] if isinstance(op, p.Map) and tensor.dtype.kind == "f" else None
 
 
 def operand(tensor: Tensor, value: Value) -> Tensor | None:

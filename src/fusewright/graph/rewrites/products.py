@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright.core.dtypes import F16, F32, F64, HostArray
+from fusewright.core.dtypes import F16, F32, F64, HostArray, register_dtype
 from fusewright.core.extent import same, same_shape
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
@@ -15,6 +15,7 @@ from fusewright.graph.rewrites.algebra import Expansion, Polynomial, formula_of
 from fusewright.graph.rewrites.engine import Rewriter, with_inputs
 from fusewright.graph.tensor import Tensor, consumers
 from fusewright.lang import maths
+from fusewright.lang.formula import Formula, placeholder
 
 _ALIGNMENT = 8  # Columns. A merged product's parts start on a whole vector.
 
@@ -122,6 +123,54 @@ def fold_scales(rewriter: Rewriter) -> None:
         return isinstance(x.op, p.Conv | p.MatMul | p.Normalize)
 
     rewriter.apply(rule)
+
+
+def fold_norm_scales(rewriter: Rewriter) -> None:
+    """A norm's scale and bias move into the dense layers after it, and into a residual sum."""
+    if not rewriter.contains(p.Normalize):
+        return
+    users, results = consumers(rewriter.order), set(rewriter.results)
+
+    def takes_scale(user: Tensor) -> bool:
+        weights = constant_weights(user)
+        return isinstance(user.op, p.MatMul) and weights is not None and may_rescale(weights)
+
+    moved: dict[Tensor, Affine] = {}
+    for tensor in rewriter.order:
+        if any(isinstance(x.op, p.Normalize) for x in tensor.inputs) and tensor not in results:
+            others = [user for user in users[tensor] if not takes_scale(user)]
+            is_residual = len(others) <= 1 and all(isinstance(u.op, p.Map) for u in others)
+            affine = Affine.of(tensor) if is_residual and len(others) < len(users[tensor]) else None
+            if affine is not None:
+                moved[tensor] = affine
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        for old, source in zip(rewriter.visiting.inputs, tensor.inputs, strict=True):
+            if (affine := moved.get(old)) is None:
+                continue
+            if isinstance(tensor.op, p.Map):
+                return _inline(tensor, source)
+            [x] = [t for t in source.inputs if t.data is None]
+            weights = tensor.inputs[1].known()
+            bias = np.broadcast_to(affine.bias, len(weights)).astype(F32) @ weights
+            product = ops.matmul(x, weights * affine.scale.astype(F32)[:, None])
+            return Affine(product, np.ones(1), bias).build()
+        return None
+
+    if moved:
+        rewriter.apply(rule)
+
+
+def _inline(outer: Tensor, inner: Tensor) -> Tensor:
+    """One map that does the work of `outer` and of its float32 input, `inner`."""
+    assert isinstance(outer.op, p.Map)
+    assert isinstance(inner.op, p.Map)
+    inputs = list(dict.fromkeys(x for x in (*outer.inputs, *inner.inputs) if x is not inner))
+    values = {x: placeholder(i, register_dtype(x.dtype)) for i, x in enumerate(inputs)}
+    parameters = list(values.values())
+    [values[inner]] = inner.op.formula(*(values[x] for x in inner.inputs))
+    formula = Formula(parameters, outer.op.formula(*(values[x] for x in outer.inputs)))
+    return ops.build(p.Map(formula), inputs, outer.shape, outer.dtype)
 
 
 @dataclass(frozen=True)

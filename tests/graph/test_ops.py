@@ -1,0 +1,34 @@
+"""Operands that do not fit are refused while tracing, before they can become addresses."""
+
+import pytest
+
+from fusewright.core.dtypes import BOOL, F32, I32
+from fusewright.core.errors import ModelError
+from fusewright.graph import ops
+from fusewright.graph.tensor import placeholder
+
+
+def given(*shape, dtype=F32):
+    return placeholder("x", shape, dtype)
+
+
+MISFITS = {
+    "bias": lambda: ops.attention(given(1, 8), given(5, 8), given(5, 8), given(4, 5)),
+    "index": lambda: ops.reindex(given(4), [3], lambda _, i: [i], given(5, dtype=I32)),
+    "condition": lambda: ops.require(given(1), given(3, dtype=BOOL), "no"),
+    "broadcast": lambda: ops.broadcast_to(given(3), (1,)),
+    "reshape": lambda: given(6).reshape(-2, -3),
+    "transpose": lambda: given(2, 3).transpose(0, 0),
+    "concatenate": lambda: ops.concatenate([given(2, 3), given(2, 4)]),
+    "matmul": lambda: given(2, 3) @ given(4, 2),
+    "groups": lambda: ops.conv(given(1, 4, 4, 6), given(4, 1, 1, 2), groups=3),
+    "crop": lambda: ops.pad(given(2), [(-2, -1)]),
+    "top k": lambda: ops.top_k(given(3), 4),
+    "updates": lambda: ops.scatter_nd(given(4, 2), given(3, 1, dtype=I32), given(2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", MISFITS)
+def test_misfits_are_refused(name):
+    with pytest.raises(ModelError):
+        MISFITS[name]()
