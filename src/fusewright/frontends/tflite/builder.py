@@ -19,7 +19,7 @@ from fusewright.frontends.tflite import control, operators, storage  # noqa: F40
 from fusewright.frontends.tflite.file import pick, reporting_corruption
 from fusewright.frontends.tflite.quantization import parameters
 from fusewright.frontends.tflite.registry import RULES, bind
-from fusewright.frontends.tflite.structure import ModelFile, Node, TensorInfo, variable_name
+from fusewright.frontends.tflite.structure import ModelFile, Node, TensorInfo, name_of
 from fusewright.graph import ops
 from fusewright.graph.network import (
     MAX_NESTING,
@@ -206,7 +206,7 @@ class Builder:
             return info.key
         zero = parameters(info)[1] if info.is_quantized else 0
         initial = np.broadcast_to(np.array(zero, info.dtype), info.stored_shape)
-        return self._declare(body, variable_name(body.index, info), initial)
+        return self._declare(body, name_of(body.index, info), initial)
 
     def _declare(self, body: _Body, name: str, initial: HostArray) -> str:
         if name not in self._initial:

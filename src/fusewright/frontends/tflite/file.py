@@ -226,10 +226,11 @@ class _Parser:
             data = storage.decode(key, raw, kind, shape, sparsity)
         elif 0 in shape and kind in storage.DTYPES:
             data = storage.decode(key, raw, kind, shape, {})
+        is_variable = table.IsVariable() and kind in storage.DTYPES
         return TensorInfo(
             index, name, key, kind, storage.DTYPES.get(kind, U8), shape,
             signature if len(signature) == len(shape) else shape,
-            self.quantization(key, table.Quantization(), shape), data, table.IsVariable(), sparsity,
+            self.quantization(key, table.Quantization(), shape), data, is_variable, sparsity,
         )  # fmt: skip
 
     def buffer(self, index: int) -> HostArray:

@@ -6,6 +6,7 @@ Positional parameters are the node's inputs, converted as their annotations say:
     Stored    the operand as stored, with its quantisation
     Ints      a list of integers, which must be known while tracing
     int       one such integer
+    Sizes     as `Ints`, but they may be expressions of run-time extents
 
 Keyword parameters are the fields of the node's options, under the schema's names, or `node` for the
 node itself. A float result is quantised if the node's output is.
@@ -16,21 +17,24 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from fusewright.core.dtypes import HostArray
 from fusewright.core.errors import ModelError, UnsupportedError
+from fusewright.core.extent import Extent
+from fusewright.frontends.tflite.folding import fold
 from fusewright.frontends.tflite.quantization import Stored, dequantize, quantize
 from fusewright.frontends.tflite.structure import Node, TensorInfo
-from fusewright.graph import ops
+from fusewright.graph import ops, shapes
 from fusewright.graph import primitives as p
 from fusewright.graph.network import NeedsHost
 from fusewright.graph.tensor import Tensor
 
 Ints: TypeAlias = list[int]
+Sizes: TypeAlias = list[Extent]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -95,7 +99,8 @@ def bind(node: Node) -> Callable[[Sequence[Tensor | None]], list[Tensor]]:
         if rule.memory:
             results = _apply(rule, node, inputs[:-1], {**options, "memory": inputs[-1]})
         else:
-            results = _apply(rule, node, inputs, options)
+            apply = partial(_apply, rule, node, options=options)
+            results = fold(node, inputs, apply) or apply(inputs)
         if len(results) < len(node.outputs):
             raise ModelError(f"{len(node.outputs)} outputs are declared for {len(results)} results")
         kept = len(results) - len(RULES[node.kind].updates(node)) - bool(rule.memory)
@@ -168,19 +173,20 @@ def _argument(rule: Rule, position: int, tensor: Tensor, info: TensorInfo) -> An
     match str(rule.operand(position).annotation).removesuffix(" | None"):
         case "Stored":
             return Stored(tensor, info)
+        case "Sizes":
+            return _sizes(tensor)
         case "Ints":
-            return _integers(tensor)
+            return list(map(int, _sizes(tensor)))
         case "int":
-            [number] = _integers(tensor)
-            return number
+            [number] = _sizes(tensor)
+            return int(number)
     return dequantize(tensor, info) if info.is_quantized and not rule.moves else tensor
 
 
-def _integers(tensor: Tensor) -> Ints:
+def _sizes(tensor: Tensor) -> Sizes:
     if tensor.dtype.kind not in "iu":
         raise ModelError(f"a shape, axis or count must be an integer, not {tensor.dtype}")
-    numbers: Ints = tensor.known().ravel().tolist()
-    return numbers
+    return shapes.extents(tensor)
 
 
 def _as_declared(result: Tensor, info: TensorInfo) -> Tensor:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fusewright.core.dtypes import I8, I16, U8, DType, HostArray
 
 
@@ -49,6 +51,13 @@ class TensorInfo:
     @property
     def is_quantized(self) -> bool:
         return self.quantization is not None and self.dtype in (I8, U8, I16)
+
+    @property
+    def host_dtype(self) -> DType:
+        """The type of the tensor's arrays in the `Interpreter`."""
+        if self.type in ("STRING", "RESOURCE", "VARIANT"):
+            return np.dtype("S" if self.type == "STRING" else object)
+        return np.dtype(self.type.lower()) if self.is_complex else self.dtype
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -95,6 +104,6 @@ class ModelFile:
     signatures: Mapping[str, Signature]
 
 
-def variable_name(subgraph: int, info: TensorInfo) -> str:
-    """What a variable tensor is called in the model's state."""
-    return f"@{subgraph}:{info.key}"
+def name_of(subgraph: int, info: TensorInfo) -> str:
+    """A tensor's name in a network. A variable's is unique in the whole model."""
+    return f"@{subgraph}:{info.key}" if info.is_variable else info.key

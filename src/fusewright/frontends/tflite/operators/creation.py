@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from fusewright.core.dtypes import I64
+from fusewright.core.dtypes import I32, I64
 from fusewright.core.errors import ModelError
-from fusewright.frontends.tflite.quantization import Stored
-from fusewright.frontends.tflite.registry import Ints, lowers
-from fusewright.graph import ops
+from fusewright.frontends.tflite.registry import Ints, Sizes, lowers
+from fusewright.frontends.tflite.structure import Node
+from fusewright.graph import ops, shapes
 from fusewright.graph.tensor import Tensor
 
 
 @lowers("SHAPE", moves=True)
-def shape_of(x: Tensor) -> Tensor:
-    return ops.constant([int(extent) for extent in x.shape], I64)
+def shape_of(x: Tensor, *, node: Node) -> Tensor:
+    return shapes.from_extents(x.shape, I64 if node.output.dtype == I64 else I32)
 
 
 @lowers("RANK", moves=True)
@@ -28,24 +29,25 @@ def broadcast_shapes(a: Ints, b: Ints) -> Tensor:
 
 
 @lowers("FILL", moves=True)
-def fill(shape: Ints, value: Tensor) -> Tensor:
+def fill(shape: Sizes, value: Tensor) -> Tensor:
     return ops.broadcast_to(ops.reshape(value, []), shape)
 
 
 @lowers("ZEROS_LIKE", moves=True)
-def zeros_like(x: Stored) -> Tensor:
-    return ops.full(x.tensor.shape, 0, x.tensor.dtype)
+def zeros_like(x: Tensor) -> Tensor:
+    return ops.full(x.shape, 0, x.dtype)
 
 
 @lowers("RANGE")
 def sequence(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    first, last, step = (each.known().ravel()[0] for each in (start, limit, delta))
+    real = start.dtype.kind == "f"
+    bounds: list[Any] = [
+        each.known().ravel()[0] if real else shapes.extent(each) for each in (start, limit, delta)
+    ]
+    first, last, step = bounds
     if step == 0 or (last != first and (last > first) != (step > 0)):
         raise ModelError(f"steps of {step} do not lead from {first} to {last}")
-    if start.dtype.kind == "f":
-        count = math.ceil((last - first) / step)
-    else:
-        count = -((int(first) - int(last)) // int(step))
+    count = math.ceil((last - first) / step) if real else -((first - last) // step)
     return ops.astype(ops.arange(count), start.dtype) * step + first
 
 

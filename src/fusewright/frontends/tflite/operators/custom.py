@@ -14,6 +14,7 @@ from fusewright.frontends.tflite.operators.products import channel_vector
 from fusewright.frontends.tflite.registry import lowers
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
+from fusewright.graph.sampling import sample
 from fusewright.graph.tensor import Tensor
 
 _MAX_TAPS = 256
@@ -118,8 +119,6 @@ def max_unpool(x: Tensor, indices: Tensor, *, node: Node) -> Tensor:
 @lowers("Resampler")
 def resample(x: Tensor, warp: Tensor) -> Tensor:
     """`warp` holds an (x, y) in pixels for each output."""
-    from fusewright.graph.sampling import sample
-
     if x.ndim != 4 or warp.ndim != 4 or warp.shape[-1] != 2 or warp.shape[0] != x.shape[0]:
         raise ModelError("an image [n, h, w, c] and positions [n, h, w, 2] are needed")
-    return sample(x, [warp[..., 1], warp[..., 0]], "linear", "zeros")
+    return sample(x, [warp[..., 1], warp[..., 0]])

@@ -1,15 +1,10 @@
-"""Quantised elementwise operators, bit for bit as LiteRT's reference kernels.
-
-Where a multiplier is worked out in float32, that is what LiteRT does.
-"""
+"""Quantised elementwise operators, bit for bit as LiteRT's reference kernels."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable
-
-import numpy as np
 
 from fusewright.core.dtypes import I16
 from fusewright.frontends.tflite.fixed_point import rescale, rounding_shift
@@ -52,9 +47,8 @@ def centred_map(
     return ops.elementwise(shifted, *(each.tensor for each in operands), dtype=node.output.dtype)
 
 
-def _single_ratio(node: Node, *factors: float) -> float:
-    product = math.prod(map(np.float32, factors), start=np.float32(1))
-    return float(product / np.float32(parameters(node.output)[0]))
+def _ratio(node: Node, *scales: float) -> float:
+    return math.prod(scales) / parameters(node.output)[0]
 
 
 @lowers("ADD", "SUB", integer=True)
@@ -95,7 +89,7 @@ def add(
 
 @lowers("MUL", integer=True)
 def multiply(a: Stored, b: Stored, *, fused_activation_function: int, node: Node) -> Tensor:
-    ratio = _single_ratio(node, a.scale, b.scale)
+    ratio = _ratio(node, a.scale, b.scale)
     bounds = activation_limits(fused_activation_function, node.output)
     return centred_map(lambda x, y: rescale(x * y, ratio, span(a) * span(b)), [a, b], node, bounds)
 
@@ -133,7 +127,7 @@ def compare(a: Stored, b: Stored, *, node: Node) -> Tensor:
 
 @lowers("QUANTIZE", integer=True)
 def requantize(x: Stored, *, node: Node) -> Tensor:
-    ratio = x.scale / parameters(node.output)[0]
+    ratio = _ratio(node, x.scale)
     return centred_map(lambda v: rescale(v, ratio, span(x)), [x], node)
 
 
@@ -142,18 +136,19 @@ _CLIPS = {"RELU": (0, None), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1), "RELU_N1_TO
 
 @lowers(*_CLIPS, integer=True)
 def clip(x: Stored, *, node: Node) -> Tensor:
-    ratio, bounds = _single_ratio(node, x.scale), stored_limits(*_CLIPS[node.kind], node.output)
+    ratio = _ratio(node, x.scale)
+    bounds = stored_limits(*_CLIPS[node.kind], node.output)
     return centred_map(lambda v: rescale(v, ratio, span(x)), [x], node, bounds)
 
 
 @lowers("ABS", integer=True)
 def absolute(x: Stored, *, node: Node) -> Tensor:
-    return centred_map(lambda v: rescale(abs(v), _single_ratio(node, x.scale), span(x)), [x], node)
+    return centred_map(lambda v: rescale(abs(v), _ratio(node, x.scale), span(x)), [x], node)
 
 
 @lowers("LEAKY_RELU", integer=True)
 def leaky_relu(x: Stored, *, alpha: float, node: Node) -> Tensor:
-    above, below = _single_ratio(node, x.scale), _single_ratio(node, x.scale, alpha)
+    above, below = _ratio(node, x.scale), _ratio(node, x.scale, alpha)
     return centred_map(
         lambda v: select(v >= 0, rescale(v, above, span(x)), rescale(v, below, span(x))), [x], node
     )
@@ -161,7 +156,7 @@ def leaky_relu(x: Stored, *, alpha: float, node: Node) -> Tensor:
 
 @lowers("PRELU", integer=True)
 def prelu(x: Stored, slope: Stored, *, node: Node) -> Tensor:
-    above, below = _single_ratio(node, x.scale), _single_ratio(node, x.scale, slope.scale)
+    above, below = _ratio(node, x.scale), _ratio(node, x.scale, slope.scale)
 
     def formula(v: Value, alpha: Value) -> Value:
         sloped = rescale(v * alpha, below, span(x) * span(slope))

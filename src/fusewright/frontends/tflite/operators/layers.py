@@ -12,7 +12,7 @@ from fusewright.core.extent import Extent, larger
 from fusewright.frontends.tflite.operators.arithmetic import activate
 from fusewright.frontends.tflite.operators.products import DENSE, Product, channel_vector, layer
 from fusewright.frontends.tflite.quantization import Stored
-from fusewright.frontends.tflite.registry import Ints, lowers
+from fusewright.frontends.tflite.registry import Sizes, lowers
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.ops.resampling import Alignment
@@ -72,7 +72,7 @@ def _crops(
 
 @lowers("TRANSPOSE_CONV")
 def transpose_conv(
-    shape: Ints,
+    shape: Sizes,
     weights: Stored,
     x: Stored,
     bias: Stored | None,
@@ -220,6 +220,6 @@ def alignment(align_corners: bool, half_pixel_centers: bool) -> Alignment:
 
 @lowers("RESIZE_BILINEAR")
 def resize_bilinear(
-    x: Tensor, size: Ints, *, align_corners: bool, half_pixel_centers: bool
+    x: Tensor, size: Sizes, *, align_corners: bool, half_pixel_centers: bool
 ) -> Tensor:
     return ops.resize(x, size, "linear", alignment(align_corners, half_pixel_centers))

@@ -9,18 +9,19 @@ import numpy as np
 
 from fusewright.core.dtypes import F32, I32
 from fusewright.core.errors import ModelError
+from fusewright.core.extent import Extent
 from fusewright.frontends.tflite.operators.layers import alignment
 from fusewright.frontends.tflite.quantization import Stored
-from fusewright.frontends.tflite.registry import Ints, lowers
+from fusewright.frontends.tflite.registry import Ints, Sizes, lowers
 from fusewright.frontends.tflite.structure import Node
-from fusewright.graph import ops
+from fusewright.graph import ops, shapes
 from fusewright.graph.tensor import Tensor
 from fusewright.lang import maths
 from fusewright.lang.values import select
 
 
 @lowers("RESHAPE", moves=True)
-def reshape(x: Tensor, shape: Ints | None, *, new_shape: Ints, node: Node) -> Tensor:
+def reshape(x: Tensor, shape: Sizes | None, *, new_shape: Sizes, node: Node) -> Tensor:
     if shape is None or (new_shape and node.inputs[1] and len(node.inputs[1].shape) != 1):
         shape = [] if new_shape == [0] else new_shape or []  # Old converters wrote a scalar as [0].
     return ops.reshape(x, shape)
@@ -75,10 +76,12 @@ def split_unevenly(x: Tensor, sizes: Ints, axis: int) -> list[Tensor]:
 
 
 @lowers("SLICE", moves=True)
-def slice_(x: Tensor, begin: Tensor, size: Ints) -> Tensor:
+def slice_(x: Tensor, begin: Tensor, size: Sizes) -> Tensor:
     if begin.dtype.kind != "i" or begin.shape != (x.ndim,):
         raise ModelError(f"{begin} cannot be the start of a slice of {x}")
-    if begin.data is None and -1 not in size:  # A moving window needs no new kernels.
+    if (
+        begin.data is None and not isinstance(begin, shapes.ExtentTensor) and -1 not in size
+    ):  # A moving window needs no new kernels.
         starts = [
             ops.checked_indices(begin[axis], extent - count + 1, wrap=False)
             for axis, (extent, count) in enumerate(zip(x.shape, size, strict=True))
@@ -86,7 +89,7 @@ def slice_(x: Tensor, begin: Tensor, size: Ints) -> Tensor:
         return ops.reindex(
             x, size, lambda at, *s: [c + o for c, o in zip(at, s, strict=True)], *starts, fill=0
         )
-    axes = list(zip(begin.known().tolist(), size, x.shape, strict=True))
+    axes = list(zip(shapes.extents(begin), size, x.shape, strict=True))
     if any(start < 0 or count < -1 or start + max(count, 0) > n for start, count, n in axes):
         raise ModelError(f"the slice is outside shape {list(x.shape)}")
     return x[
@@ -97,8 +100,8 @@ def slice_(x: Tensor, begin: Tensor, size: Ints) -> Tensor:
 @lowers("STRIDED_SLICE", moves=True)
 def strided_slice(
     x: Tensor,
-    begin: Ints,
-    end: Ints,
+    begin: Sizes,
+    end: Sizes,
     strides: Ints,
     *,
     begin_mask: int,
@@ -133,16 +136,16 @@ def reverse(x: Tensor, axes: Ints) -> Tensor:
 
 
 @lowers("TILE", moves=True)
-def tile(x: Tensor, repeats: Ints) -> Tensor:
+def tile(x: Tensor, repeats: Sizes) -> Tensor:
     return ops.tile(x, repeats)
 
 
 @lowers("BROADCAST_TO", moves=True)
-def broadcast_to(x: Tensor, shape: Ints) -> Tensor:
+def broadcast_to(x: Tensor, shape: Sizes) -> Tensor:
     return ops.broadcast_to(x, shape)
 
 
-def _pairs(widths: Ints) -> list[tuple[int, int]]:
+def _pairs(widths: Sizes) -> list[tuple[Extent, Extent]]:
     if any(width < 0 for width in widths):
         raise ModelError(f"the widths {widths} cannot be negative")
     return list(zip(widths[::2], widths[1::2], strict=True))
@@ -153,7 +156,7 @@ def _zero(x: Stored) -> int:
 
 
 @lowers("PAD", "PADV2", moves=True)
-def pad(x: Stored, widths: Ints, value: Tensor | None) -> Tensor:
+def pad(x: Stored, widths: Sizes, value: Tensor | None) -> Tensor:
     if value is None or value.data is not None:
         fill = _zero(x) if value is None else value.known().item()
         return ops.pad(x.tensor, _pairs(widths), value=fill)
@@ -162,7 +165,7 @@ def pad(x: Stored, widths: Ints, value: Tensor | None) -> Tensor:
 
 
 @lowers("MIRROR_PAD", moves=True)
-def mirror_pad(x: Tensor, widths: Ints, *, mode: int) -> Tensor:
+def mirror_pad(x: Tensor, widths: Sizes, *, mode: int) -> Tensor:
     return ops.pad(x, _pairs(widths), "symmetric" if mode else "reflect")
 
 
@@ -195,7 +198,7 @@ def depth_to_space(x: Tensor, *, block_size: int) -> Tensor:
 
 
 @lowers("SPACE_TO_BATCH_ND", moves=True)
-def space_to_batch(x: Stored, block: Ints, widths: Ints) -> Tensor:
+def space_to_batch(x: Stored, block: Ints, widths: Sizes) -> Tensor:
     rank = len(block)
     untouched = [(0, 0)] * (x.tensor.ndim - 1 - rank)
     padded = ops.pad(x.tensor, [(0, 0), *_pairs(widths), *untouched], value=_zero(x))
@@ -212,7 +215,7 @@ def space_to_batch(x: Stored, block: Ints, widths: Ints) -> Tensor:
 
 
 @lowers("BATCH_TO_SPACE_ND", moves=True)
-def batch_to_space(x: Tensor, block: Ints, crops: Ints) -> Tensor:
+def batch_to_space(x: Tensor, block: Ints, crops: Sizes) -> Tensor:
     rank = len(block)
     n, rest = x.shape[0] // math.prod(block), x.shape[1 + rank :]
     split = x.reshape(*block, n, *x.shape[1:])

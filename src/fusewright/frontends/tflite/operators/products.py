@@ -13,7 +13,7 @@ from functools import reduce
 
 import numpy as np
 
-from fusewright.core.dtypes import F32, F64, I8, I16, I32, I64, U8
+from fusewright.core.dtypes import F64, I8, I16, I32, I64, U8
 from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.tflite import fixed_point
 from fusewright.frontends.tflite.operators.arithmetic import activate
@@ -146,11 +146,7 @@ def _integer_layer(
     total = accumulate(product, x, weights, bias and bias.tensor)
     out_scale, out_zero = parameters(node.output)
     least, most = activation_limits(activation, node.output)
-    scales = weights.per_channel(product.axis)[0]
-    if node.kind == "BATCH_MATMUL":
-        reals = (np.float32(x.scale) * scales.astype(F32)).astype(F64) / out_scale
-    else:
-        reals = x.scale * scales.astype(F64) / out_scale
+    reals = x.scale * weights.per_channel(product.axis)[0].astype(F64) / out_scale
     if node.kind == "FULLY_CONNECTED":
         rescale, operands = fixed_point.float64_rescaler(reals, 8 * total.dtype.itemsize)
     elif total.dtype == I64:

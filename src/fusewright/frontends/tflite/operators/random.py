@@ -10,7 +10,7 @@ import os
 
 import numpy as np
 
-from fusewright.core.dtypes import F32, I32, U32, HostArray
+from fusewright.core.dtypes import F32, I32, I64, U32, HostArray
 from fusewright.core.errors import ModelError
 from fusewright.frontends.tflite.registry import Ints, lowers
 from fusewright.frontends.tflite.structure import Node
@@ -22,7 +22,9 @@ from fusewright.lang.values import Value, bitcast, cast, select
 
 def _generator(node: Node) -> HostArray:
     seeds = [node.table.Seed2(), node.table.Seed()] if hasattr(node.table, "Seed2") else [0, 0]
-    words = np.array(seeds, "<i8").view(U32) if any(seeds) else np.frombuffer(os.urandom(16), U32)
+    words = np.array(seeds).astype(I32).astype(I64).view(U32)  # LiteRT keeps 32 bits of each.
+    if not words.any():
+        words = np.frombuffer(os.urandom(16), U32)
     return np.concatenate([np.zeros(2, U32), words])
 
 

@@ -116,8 +116,11 @@ def sigmoid_or_tanh(x: Stored, *, node: Node) -> Tensor:
 
 
 def _sigmoid_knots() -> HostArray:
-    """The sigmoid at steps of 1/24, with 16 fraction bits."""
-    return np.minimum(np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))), 65535).astype(I64)
+    """The sigmoid at steps of 1/24, with 16 fraction bits, raised by half of each chord's sag."""
+    heights = 65536 / (1 + np.exp(-np.arange(511) / 48))
+    knots, middles = heights[::2], heights[1::2]
+    sags = middles - (knots[:-1] + knots[1:]) / 2
+    return np.append(np.rint(knots[:-1] + sags / 2), 65535).astype(I64)
 
 
 def _wide_sigmoid(scale: float, tanh: bool) -> HostArray:

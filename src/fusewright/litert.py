@@ -1,0 +1,11 @@
+"""The names of `ai_edge_litert.interpreter`, so that only a script's import line changes."""
+
+from fusewright.interpreter import (
+    Delegate,
+    Interpreter,
+    OpResolverType,
+    SignatureRunner,
+    load_delegate,
+)
+
+__all__ = ["Delegate", "Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
