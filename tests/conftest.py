@@ -5,15 +5,19 @@ import os
 from pathlib import Path
 
 import pytest
+from support import metal as metal_stand_in
 
 from fusewright.core.errors import DeviceError
 from fusewright.runtimes import open_device
 
 DEVICES = ["numpy", "cpu", "gles", "opencl", "webgpu", "metal", "cuda"]
 
+metal_stand_in.install()
+
 
 def pytest_addoption(parser):
     parser.addoption("--devices", default=",".join(DEVICES), help="comma-separated devices to test")
+    parser.addoption("--fuzz-seconds", type=float, default=0, help="fuzz for at least this long")
     parser.addoption(
         "--no-skips", action="store_true", help="fail where a driver or file is absent"
     )
@@ -53,6 +57,12 @@ def device(device_name, missing):
 def runtime(runtime_name, missing):
     """Each opened `runtimes.Device` in turn."""
     return open_device(require_device(runtime_name, missing))
+
+
+@pytest.fixture
+def cpu(missing):
+    """The cpu device's name, for tests that need compiled kernels on any one device."""
+    return open_device(require_device("cpu", missing)).name
 
 
 @pytest.fixture(scope="session")

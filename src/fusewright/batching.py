@@ -60,7 +60,8 @@ def map_items(
 
 def _rows(model: Model, items: Iterable[Any], batch_size: int | None) -> Iterator[Sequence[Any]]:
     failures: list[Exception] = []
-    for signature, run in groupby(_prepared(model, items, failures), _signature):
+    for signature, group in groupby(_prepared(model, items, failures), _signature):
+        run = iter(group)
         item_bytes = sum(np.prod(shape, dtype=int) * t.itemsize for _, shape, t in signature)
         size = batch_size or max(min(_BATCH, _BATCH_BYTES // max(item_bytes, 1)), 1)
         chunk = list(islice(run, size))

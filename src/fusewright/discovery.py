@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -12,9 +13,12 @@ from fusewright.core.errors import DeviceError
 from fusewright.execution.host import NUMPY
 from fusewright.runtimes import APIS, open_device
 from fusewright.runtimes.base import Device
+from fusewright.selftest import require_working
 
-# Fastest first, where one card offers several.
-_GPU_APIS = ("cuda", "metal", "opencl", "gles", "webgpu")
+# Fastest first, where one card offers several. Metal has not run on Apple's hardware, and is
+# taken only by name.
+_GPU_APIS = ("webgpu",) if sys.platform == "darwin" else ("cuda", "opencl", "gles", "webgpu")
+_SLOWEST_GPU = 5e4  # Operations a microsecond. A Raspberry Pi's GPU is slower than its CPU.
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,10 @@ def choose_device(name: str | Device | None = "auto", small: bool = False) -> De
     name = requested_device(name)
     if name == "auto":
         name = _first_hardware(("cpu", *_GPU_APIS) if small else (*_GPU_APIS, "cpu"))
-    return NUMPY if name == "numpy" else open_device(name)
+    if name == "numpy":
+        return NUMPY
+    require_working(device := open_device(name))
+    return device
 
 
 @cache
@@ -70,6 +77,8 @@ def _first_hardware(apis: tuple[str, ...]) -> str:
     for api in apis:
         with suppress(DeviceError):
             device = open_device(api)
-            if api == "cpu" or not device.is_software:
+            outruns_cpu = device.target.rates.flops_per_us >= _SLOWEST_GPU
+            if api == "cpu" or (outruns_cpu and not device.is_software):
+                require_working(device)
                 return device.name
     return "numpy"

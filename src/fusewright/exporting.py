@@ -47,6 +47,9 @@ TARGETS = {
     "webgpu": ("wgsl", "wgsl"),
 }
 
+# What a target says of speed, or of sizes that loading a program checks by itself.
+_PREFERENCES = ("fast_shared", "max_binding_bytes", "max_textures", "texture_limits")
+
 
 @dataclass(frozen=True)
 class Header:
@@ -324,9 +327,11 @@ def _check_target(header: Header, name: str, offered: Target) -> None:
             enough = need in (0, have)
         elif member.name == "max_loop_iterations":
             enough = not have or 0 < need <= have
+        elif member.name in _PREFERENCES:
+            enough = True
         elif isinstance(need, tuple):
             enough = set(need) <= set(have)
         else:
-            enough = not isinstance(need, int) or member.name == "max_binding_bytes" or need <= have
+            enough = not isinstance(need, int) or need <= have
         if not enough:
             raise DeviceError(f"this export needs {member.name} = {need}, but {name} has {have}")

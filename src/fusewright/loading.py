@@ -35,12 +35,14 @@ def load(
     *,
     threads: int | None = None,
     tune: bool = False,
+    storage: str = "auto",
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Model:
     """A model from a .tflite or .onnx file, its bytes, "hf://owner/repo/file" or an export.
 
     `threads` limits the `cpu` device. `tune` times candidate kernels on the first call with each
-    shape, and caches the winners. `custom_ops` defines operators by name, in terms of `fw.ops`.
+    shape, and caches the winners. `storage` keeps tensors in buffers or in a kind of texture.
+    `custom_ops` defines operators by name, in terms of `fw.ops`.
     """
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):
         from fusewright.exporting import load_export
@@ -60,7 +62,7 @@ def load(
         return network
 
     described = replace(_describe(read, key), reload=partial(load, origin, custom_ops=custom_ops))
-    return Model(described, device, precision, threads=threads, key=key, tune=tune)
+    return Model(described, device, precision, threads=threads, key=key, tune=tune, storage=storage)
 
 
 def content_key(data: bytes, *choices: str) -> str:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from fusewright.graph.network import Network
 
 PRECISIONS = ("fp32", "fp16")
+_STORAGES = {"buffer": "", "2d": "2d", "2d_array": "2d_array", "3d": "3d", "image_buffer": "buffer"}
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,15 @@ class Model:
         state: State | None = None,
         key: str | None = None,
         tune: bool = False,
+        storage: str = "auto",
     ) -> None:
         if precision not in PRECISIONS:
             raise InputError(
                 f"unknown precision {precision!r}: choose from {', '.join(PRECISIONS)}"
+            )
+        if storage != "auto" and storage not in _STORAGES:
+            raise InputError(
+                f"unknown storage {storage!r}: choose from auto, {', '.join(_STORAGES)}"
             )
         if threads is not None and threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}")
@@ -85,9 +91,11 @@ class Model:
         self.state.declare(self.source.state)
         self.state.users.add(self)
         self._names = [spec.name for spec in self.outputs]
-        self._key, self._tune = key, tune
+        self._key = key
         name = device.name if isinstance(device, Device) else device
-        self._options = {"device": name, "precision": precision, "threads": threads, "tune": tune}
+        self._options: dict[str, Any] = {
+            "device": name, "precision": precision, "threads": threads, "tune": tune, "storage": storage
+        }  # fmt: skip
         self._shortcuts: dict[Any, Callable[[Sequence[Any], Any], list[Any] | None]] = {}
         self._running: tuple[Engine, Stage] | None = None
         self._closed = False
@@ -219,7 +227,7 @@ class Model:
     def derive(self, network: Network, label: str) -> Model:
         """A model with this one's device, state and options. `label` says how it differs."""
         key = self._key and cache.key(self._key, label)
-        return Model(network, precision=self.precision, state=self.state, key=key, tune=self._tune)
+        return Model(network, state=self.state, key=key, **self._options)
 
     def reset(self) -> None:
         """Return the model's variables to their initial values."""
@@ -279,12 +287,15 @@ class Model:
                     "move it with fw.to_device"
                 )
         if self._running is None:
-            options = Options(device, self.precision)
-            if self._tune:
+            target, tune = device.target, self._options["tune"]
+            if (storage := self._options["storage"]) != "auto":
+                target = replace(target, texture_storage=_STORAGES[storage])
+            options = Options(device, target, self.precision)
+            if tune:
                 from fusewright.tuning import Tuner
 
-                options = replace(options, tuner=Tuner(device, self.precision))
-            choices = repr((device.target, self.precision, self._tune and device.identity))
+                options = replace(options, tuner=Tuner(device, target, self.precision))
+            choices = repr((target, self.precision, tune and device.identity))
             key = self._key and cache.key(self._key, choices)
             stage = Stage(_locator(self.source), options, key, self.source.ready)
             self._running = Engine(options, self.state, self._shortcuts), stage

@@ -26,8 +26,10 @@ from fusewright.core.dtypes import HostArray
 from fusewright.core.errors import Error, InputError
 from fusewright.core.extent import recording_guards
 from fusewright.core.program import Buffer, Program
+from fusewright.core.target import Target
 from fusewright.execution.compiled import code_version
 from fusewright.runtimes.base import Device, Executable
+from fusewright.samples import random_array
 
 if TYPE_CHECKING:
     from fusewright.graph.tensor import Graph
@@ -43,8 +45,8 @@ log = logging.getLogger("fusewright")
 
 
 class Tuner:
-    def __init__(self, device: Device, precision: Precision) -> None:
-        self._device, self._precision = device, precision
+    def __init__(self, device: Device, target: Target, precision: Precision) -> None:
+        self._device, self._target, self._precision = device, target, precision
         self._verdicts: dict[str, Any] = {}
 
     def compile(self, graph: Graph, hints: Mapping[str, int], fixed: Mapping[str, int]) -> Program:
@@ -59,7 +61,7 @@ class Tuner:
             winner = next((s for s in choice.schedules if s.name == name), choice.schedules[0])
             return replace(winner, microseconds=microseconds)
 
-        target = self._device.target
+        target = self._target
         tuned = compile_graph(graph, target, self._precision, fixed=fixed, choose=choose)
         default = compile_graph(graph, target, self._precision, fixed=fixed)
         log.info("Checking the tuned program")
@@ -70,8 +72,7 @@ class Tuner:
         return tuned if wins else default
 
     def _remembered(self, parts: Sequence[str], decide: Callable[[], Any]) -> Any:
-        device = self._device
-        key = cache.key("tuning", code_version(), device.identity, repr(device.target), *parts)
+        key = cache.key("tuning", code_version(), self._device.identity, repr(self._target), *parts)
         if key not in self._verdicts:
             if (entry := cache.read(key)) is None:
                 cache.write(key, entry := json.dumps(decide()).encode())
@@ -169,7 +170,5 @@ def _random_inputs(program: Program) -> list[HostArray]:
 
 
 def _random(buffer: Buffer, seed: int) -> HostArray:
-    from fusewright.samples import random_array
-
     assert buffer.dtype is not None
     return random_array(tuple(map(int, buffer.shape)), buffer.dtype, seed)

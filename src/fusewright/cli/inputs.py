@@ -120,7 +120,8 @@ class Inputs:
         absent = [spec for name, spec in self._specs.items() if name not in arrays]
         if absent and self._is_random:
             made = [replace(spec, shape=_typical_shape(spec)) for spec in absent]
-            guessed = " (--shape chooses the open extents)" * (made != absent)
+            is_open = any(spec.static_shape is None for spec in absent)
+            guessed = " (--shape chooses the open extents)" * is_open
             note(f"No file given, so using seeded random data for {listing(made)}{guessed}")
             for seed, spec in enumerate(made):
                 arrays[spec.name] = random_array(_typical_shape(spec), spec.dtype, seed)

@@ -58,7 +58,7 @@ def peer_for(
         return run
 
     if is_tflite:
-        return Peer("LiteRT reference" if reference else "LiteRT", "ai-edge-litert", open_peer)
+        return Peer("LiteRT", "ai-edge-litert", open_peer)
     return Peer("ONNX Runtime", "onnxruntime", open_peer)
 
 
@@ -80,12 +80,15 @@ def _litert(
 ) -> Runner:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+    # The reference kernels define quantised results, but lack MediaPipe's custom operators.
+    exact = reference and any(
+        len(tensor["quantization_parameters"]["scales"])
+        for tensor in Interpreter(model_path=str(path)).get_tensor_details()
+    )
     interpreter = Interpreter(
         model_path=str(path),
         num_threads=threads or os.cpu_count(),
-        experimental_op_resolver_type=OpResolverType.BUILTIN_REF
-        if reference
-        else OpResolverType.AUTO,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_REF if exact else OpResolverType.AUTO,
         experimental_preserve_all_tensors=bool(names),
     )
     interpreter.allocate_tensors()

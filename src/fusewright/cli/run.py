@@ -54,7 +54,7 @@ def run(
         str | None,
         Option(
             "--range",
-            help="LOW,HIGH for black and white, such as -1,1. Default: the model's metadata, or 0,1.",
+            help="LOW,HIGH for black and white, such as -1,1. Default: from the model, or 0,1.",
             rich_help_panel=_MEDIA,
         ),
     ] = None,

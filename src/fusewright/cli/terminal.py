@@ -45,7 +45,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         )
     for row in rows:
         grid.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
-    Console(width=None if Console().is_terminal else _UNLIMITED_WIDTH).print(grid)
+    console = Console(width=None if Console().is_terminal else _UNLIMITED_WIDTH)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 @contextmanager

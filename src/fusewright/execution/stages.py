@@ -21,6 +21,7 @@ from fusewright.core import cache
 from fusewright.core.dtypes import HostArray
 from fusewright.core.errors import Error
 from fusewright.core.program import Buffer
+from fusewright.core.target import Target
 from fusewright.execution import compiled as stored
 from fusewright.execution.compiled import Compiled, NeedsPins, Signature
 from fusewright.execution.host import NUMPY, interface
@@ -42,6 +43,7 @@ MAX_PINNED_VALUES = 32
 @dataclass(frozen=True)
 class Options:
     device: Device
+    target: Target
     precision: Precision
     tuner: Tuner | None = None
     # Packed weights by digest, so that the programs for different shapes hold one copy.
@@ -175,7 +177,7 @@ class Stage:
 
         from fusewright.execution.building import trace_for
 
-        target = None if evaluated else options.device.target
+        target = None if evaluated else options.target
         traced = trace_for(target, self.position, signature, pinned, self._may_pin)
         segment, handover = traced.segment, traced.segment.handover
         if not serves(traced.outline):
@@ -197,9 +199,7 @@ class Stage:
         from fusewright.execution.building import compile_traced
 
         options = self._options
-        return compile_traced(
-            traced, options.device.target, options.precision, fixed, options.tuner
-        )
+        return compile_traced(traced, options.target, options.precision, fixed, options.tuner)
 
     def _share_weights(self, compiled: Compiled) -> Compiled:
         def shared(buffer: Buffer) -> Buffer:

@@ -1,0 +1,172 @@
+"""`devices`, `check`, `bench`, `explain` and `tune`, and the example."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+from support.command import fusewright
+from support.networks import random
+from support.onnx_files import dense, dense_reference
+
+import fusewright as fw
+from fusewright import tuning
+from fusewright.execution import tracing
+from fusewright.kernels.interface import Schedule
+
+COMMANDS = ["run", "check", "bench", "explain", "export", "tune"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_and_a_bad_model(command):
+    assert "--precision" in fusewright(command, "--help").out
+    Path("page.tflite").write_text("<!DOCTYPE html>")
+    extra = ["-t", "cpu", "-o", "out"] * (command == "export")
+    assert "web page" in fusewright(command, "page.tflite", *extra, status=2).err
+
+
+def test_the_command_prints_no_traceback():
+    command = [sys.executable, "-m", "fusewright.cli", "run", "absent.tflite"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.count("\n")) == (2, 1)
+
+
+def test_devices():
+    assert re.search(r"numpy +ready", fusewright("devices").out)
+    assert json.loads(fusewright("devices", "--json").out)[-1]["name"] == "numpy"
+
+
+def test_check_agrees_with_both_references(corpus, cpu):
+    said = fusewright("check", corpus("selfie_segmentation.tflite"), "-d", cpu).out
+    assert re.search(r"numpy .* ok", said) and re.search(r"LiteRT .* ok", said)
+
+
+def test_check_holds_quantised_models_to_the_reference_kernels(corpus):
+    said = fusewright("check", corpus("kws_dscnn.tflite"), "-d", "numpy").out
+    assert re.search(r"LiteRT +exact", said)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("blazeface_short.tflite", "DEPTHWISE_CONV_2D"), ("ppocr_rec.onnx", "Conv")]
+)
+def test_check_names_the_first_operator_that_diverges(name, kind, corpus, monkeypatch):
+    operators = fw.load(corpus(name), "numpy").source.network().operators
+    broken, lower = [op for op in operators if op.kind == kind][5], tracing.lower_operator
+
+    def faulty(network, operator, tensors):
+        lower(network, operator, tensors)
+        if operator.outputs == broken.outputs:
+            tensors[broken.outputs[0]] = tensors[broken.outputs[0]] * -3
+
+    monkeypatch.setattr(tracing, "lower_operator", faulty)
+    shape = ["--shape", "1,3,48,32"] * name.endswith("onnx")
+    said = fusewright("check", corpus(name), "-d", "numpy", *shape, status=1).out
+    assert "MISMATCH" in said and f" is {broken.label}\n" in said
+
+
+def test_bench(corpus, cpu):
+    words = ["bench", corpus("selfie_segmentation.tflite"), "-d", cpu, "--seconds", 0.05]
+    ours, peer = json.loads(fusewright(*words, "--json").out)["results"]
+    assert (ours["device"], peer["runtime"]) == (cpu, "LiteRT")
+    assert 0 < ours["p50_ms"] <= ours["p99_ms"] and ours["memory_bytes"] > 400_000
+    assert peer["difference"] < 1e-3
+    assert "ONNX Runtime" in fusewright("bench", "dense.onnx", "-d", cpu, "--seconds", 0).out
+
+
+def test_explain_in_the_terminal(corpus, cpu):
+    said = fusewright("explain", corpus("selfie_segmentation.tflite"), "-d", cpu).out
+    assert "CONV_2D + HARD_SWISH" in said and "host steps 0" in said
+    assert (
+        "MatMul + Relu" in fusewright("explain", "dense.onnx", "-t", "cuda", "--shape", "4,8").out
+    )
+
+
+def test_the_page_in_a_browser(corpus, cpu, missing, tmp_path):
+    browser = shutil.which("chromium") or missing("chromium is not installed")
+
+    def rendered(model):
+        fusewright("explain", model, "-d", cpu, "-o", "page.html")
+        flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+        command = [
+            browser,
+            *flags,
+            f"--user-data-dir={tmp_path}/profile",
+            "--dump-dom",
+            "page.html",
+        ]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+
+    model = corpus("selfie_segmentation.tflite")
+    page, count = rendered(model), len(fw.load(model, cpu).plan().kernels)
+    assert page.count('class="time"') == page.count("<pre>") == count
+    assert page.count('class="edge"') >= count - 1 and 'class="span"' in page
+    assert not re.search(r"src=|href=\"[^#]|url\(", page)
+
+    Path("odd.onnx").write_bytes(dense(name="</title></svg><script>alert(1)</script><b>"))
+    page = rendered("odd.onnx")
+    assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "<b>" not in page
+
+
+@pytest.fixture
+def tuning_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(tuning, "CANDIDATES", 2)
+    monkeypatch.setattr(tuning, "_WHOLE_SECONDS", 0)
+
+
+def test_tuning_on_every_device_is_right_and_cached(runtime, tuning_cache, monkeypatch):
+    assert (
+        "Tuned for" in fusewright("tune", "dense.onnx", "--shape", "64,8", "-d", runtime.name).out
+    )
+    monkeypatch.setattr(tuning.Tuner, "_race", None)
+    x = random(64, 8)
+    y = fw.load("dense.onnx", runtime.name, tune=True)(x)["y"]
+    assert_allclose(y, dense_reference(x), 1e-4, 1e-5)
+
+
+def test_a_faster_candidate_wins_only_if_it_is_right(cpu, tuning_cache, monkeypatch):
+    model, x = fw.load("dense.onnx", cpu), random(64, 8)
+    [right] = model.plan(x).programs
+    [wrong] = fw.load(dense(seed=1), cpu).plan(x).programs
+    programs = {"default": right, "right": replace(right), "wrong": wrong}
+    times = {id(program): time for program, time in zip(programs.values(), (9, 5, 1), strict=True)}
+    monkeypatch.setattr(type(right), "bind", lambda self, extents: self)
+    monkeypatch.setattr(tuning, "CANDIDATES", 3)
+    executable = type(model.runtime.load(right, {}))
+    monkeypatch.setattr(executable, "profile", lambda self: [times[id(self.program)]])
+    schedules = [Schedule(name, 1.0, None) for name in programs]
+    choice = tuning.Choice("", (), 1, schedules, lambda schedule: programs[schedule.name])
+    tuner = tuning.Tuner(model.runtime, model.runtime.target, "fp32")
+    assert tuner._race(choice, {}) == ("right", 5)
+
+
+def test_an_interrupted_tuning_resumes(corpus, cpu, tuning_cache, monkeypatch):
+    raced, race = [], tuning.Tuner._race
+
+    def interrupted(self, choice, hints):
+        if len(raced) == 2:
+            raced.append(None)
+            raise KeyboardInterrupt
+        raced.append(choice.key)
+        return race(self, choice, hints)
+
+    monkeypatch.setattr(tuning.Tuner, "_race", interrupted)
+    words = ["tune", corpus("silero_vad.onnx"), "sr=16000", "--shape", "input=1,576", "-d", cpu]
+    fusewright(*words, status=130)
+    assert "tuned" in fusewright(*words).out
+    assert len(set(raced)) == len(raced) > 3
+
+
+def test_the_example_cuts_out_the_astronaut(corpus, cpu, request):
+    script = request.config.rootpath / "examples" / "cut_out_portrait.py"
+    files = [corpus("astronaut.png"), "--model", corpus("selfie_segmentation.tflite")]
+    subprocess.run([sys.executable, script, *files, "--device", cpu], check=True)
+    photo, cut = np.split(np.asarray(Image.open("portrait.png")).astype(int), 2, axis=1)
+    assert abs(cut - photo)[120, 224].max() < 9 and abs(cut[40, 460] - [29, 155, 240]).max() < 9
