@@ -17,6 +17,7 @@ from fusewright.kernels import parallel_plans, serial_plans
 from fusewright.kernels.geometry import ChainPlan, Geometry, tile_dtype, tile_pitch
 from fusewright.kernels.interface import Context, Schedule, Site, Source
 from fusewright.kernels.layers import Layer
+from fusewright.kernels.norm_stage import NormPlan, is_worth_staging, norm
 from fusewright.kernels.product import ProductPlan, product, weights_of
 from fusewright.kernels.tiling import Region, Stage
 from fusewright.kernels.window import window
@@ -28,6 +29,10 @@ from fusewright.lang.values import TRUE, Operand, Value, cast, const, select
 
 def chain_schedules(layers: Sequence[Layer], context: Context, moved: int) -> Iterator[Schedule]:
     """`moved` is the bytes of the tensors that the chain reads and writes."""
+    if any(
+        layer.kind == "norm" and not is_worth_staging(layer, layers, context) for layer in layers
+    ):
+        return
     if len(layers) == 1 or _can_chain(layers):
         planner = serial_plans if context.target.is_serial else parallel_plans
         for microseconds, plan in planner.plans(tuple(layers), context, moved):
@@ -107,6 +112,8 @@ def build_chain(plan: ChainPlan, context: Context, site: Site) -> None:
                 site, k, layer, stage, step, group, strip if is_sliced else const(0)
             )
             product(k, stage, layer, weights, step)
+        elif isinstance(step, NormPlan):
+            norm(k, stage, layer, step)
         else:
             window(k, site, stage, layer, step)
         if following is not None:

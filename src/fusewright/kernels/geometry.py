@@ -11,6 +11,7 @@ from fusewright.core.dtypes import DType, register_dtype
 from fusewright.core.extent import Extent, Shape, ceil_div, hint, product, same_shape
 from fusewright.kernels.interface import Context
 from fusewright.kernels.layers import Layer
+from fusewright.kernels.norm_stage import NormPlan
 from fusewright.kernels.product import ProductPlan
 from fusewright.kernels.window import WindowPlan
 
@@ -66,7 +67,7 @@ class Geometry:
 class ChainPlan:
     geometry: Geometry
     threads: int
-    stages: tuple[ProductPlan | WindowPlan, ...]
+    stages: tuple[ProductPlan | WindowPlan | NormPlan, ...]
     prefetch: int = 0
 
     def __str__(self) -> str:

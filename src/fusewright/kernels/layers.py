@@ -20,7 +20,7 @@ from fusewright.kernels.interface import Surroundings
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    kind: Literal["dense", "depthwise", "sum", "max", "copy"]
+    kind: Literal["dense", "depthwise", "sum", "max", "copy", "norm"]
     x: Tensor
     result: Tensor
     weights: Tensor | None = None
@@ -75,6 +75,8 @@ def as_layer(anchor: Tensor, around: Surroundings | None = None) -> Layer | None
             window = _outer_window(op.window, anchor)
             kind: Any = "depthwise" if is_depthwise else "dense"
             return Layer(kind, x, anchor, weights, window, op.groups, op.fill, around)
+        case p.Normalize() if anchor.ndim > 1 and anchor.dtype.itemsize <= 4:
+            return Layer("norm", anchor.inputs[0], anchor, around=around)
         case p.Pool():
             return _pooling(anchor, op.kind, op.window, around)
         case p.Reduce(kind="sum" | "max") if anchor.ndim > 2:

@@ -116,6 +116,9 @@ def _geometries(layers: tuple[Layer, ...], context: Context) -> Iterator[Geometr
     widths = {n for n in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256) if n < channels}
     widths = {n for n in widths if -channels % n <= channels // 8 or n in (8, 32)}
     widths |= {channels} if channels <= 1024 else set()
+    mixing = [layer.kind for layer in layers if layer.kind in ("dense", "norm")]
+    if mixing[-1:] == ["norm"]:  # It needs whole rows, and no later product widens the tile.
+        widths = {channels}
     tilings: list[tuple[tuple[Shape, ...], Sequence[tuple[int, ...]]]] = []
     if flat := flat_spaces(layers):
         rows = hint(flat[0][0])

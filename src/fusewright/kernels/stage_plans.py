@@ -13,6 +13,7 @@ from fusewright.kernels.cost import Work, busy_cycles
 from fusewright.kernels.fragments import Fragments, matrix_atoms, vector_atom
 from fusewright.kernels.interface import Context
 from fusewright.kernels.layers import Layer
+from fusewright.kernels.norm_stage import NormPlan, norm_options
 from fusewright.kernels.product import ProductPlan
 from fusewright.kernels.window import WindowPlan
 from fusewright.lang.atoms import Atom, transposed
@@ -26,6 +27,7 @@ class Profile:
     """What the cost of a stage depends on."""
 
     kind: str
+    subgroup: int
     atoms: tuple[Atom, ...]
     window: tuple[int, ...]
     stride: tuple[int, ...]
@@ -40,6 +42,7 @@ class Profile:
     prologue_cost: int
     epilogue_cost: int
     epilogue_loads: int
+    least_width: int  # Narrower stores are slow, or cannot go to a texture.
 
 
 _interned = lru_cache(maxsize=4096)(Profile)
@@ -60,6 +63,7 @@ def profile(layer: Layer, held: DType | None, context: Context) -> Profile:
     factor = known_factor(layer.x.shape[-1] if layer.kind != "dense" else layer.depth)
     return _interned(
         layer.kind,
+        context.target.subgroup_size,
         tuple(atoms),
         layer.window.size if layer.window else (1,),
         layer.window.stride if layer.window else (1,),
@@ -74,6 +78,7 @@ def profile(layer: Layer, held: DType | None, context: Context) -> Profile:
         0 if held is not None else layer.around.prologue_cost,
         layer.around.epilogue_cost,
         layer.around.epilogue_loads,
+        4 if context.target.texture_storage else 1,
     )
 
 
@@ -86,12 +91,12 @@ def best_stage(
     crowd: int,
     budget: int,
     room: int,
-) -> tuple[ProductPlan | WindowPlan, Work, int]:
+) -> tuple[ProductPlan | WindowPlan | NormPlan, Work, int]:
     """The plan, its work, and how much of the prefetch `budget` it takes.
 
     `room` is the shared memory that it may use for partial results.
     """
-    options = _products if stage.kind == "dense" else _windows
+    options = {"dense": _products, "norm": norm_options}.get(stage.kind, _windows)
     found = options(stage, size, channels, threads, budget, room)
     waves = max(crowd * threads / 1024, 1)
     return min(found, key=lambda option: busy_cycles(option[1], threads, crowd, waves))
@@ -246,6 +251,8 @@ def _windows(
         max(widest // 2, min(widest, 4 // stage.input_bytes), 1),
         min(widest, max(4 // stage.input_bytes, 1)),
     }:
+        if width < min(stage.least_width, widest):
+            continue
         vectors = -(-channels // width)
         for run in (1, 2, 3, 4, 7, 8) if overlaps else (1, 4):
             if size[-1] % run or run * width > 32:

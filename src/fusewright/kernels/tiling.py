@@ -82,7 +82,8 @@ class Partials:
     def finish(self, combine: Callable[[Value, Value], Value]) -> None:
         k, size = self.k, self.stage.region.rows * self.pitch
         width = min(self.width, 4)
-        while width > 1 and 2 * size <= k.size * width:
+        least = 1 if k.target.narrow_access and not k.target.texture_storage else 4  # Whole words.
+        while width > least and 2 * size <= k.size * width:
             width //= 2
         k.barrier()
         for item in spread(k, k.thread_id(), k.size, size // width, size <= 4 * k.size * width):
