@@ -1,5 +1,7 @@
 """The printer and the scalarising pass, checked by running what they print."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -53,6 +55,15 @@ def test_clamps_round_to_half_as_numpy_does(runtime):
     values = np.append(np.linspace(-1, 7, 254), [-1e30, 1e30]).astype(F32)
     [found] = runtime.load(program(runtime.target, buffers, [k.finish()]), {}).run([values])
     assert_array_equal(found, np.array([values.clip(0, 6), values.clip(-0.1, 1 / 3)], F16))
+
+
+def test_the_factor_in_gelu_is_accurate(runtime):
+    k, i = threads(runtime.target, 1024)
+    k.buffer("y", F32, 1024, "output")[i] = 1 + maths.erf(k.buffer("x", F32, 1024, "input")[i] / 2)
+    buffers = [buffer("x", "input", 1024), buffer("y", "output", 1024)]
+    x = np.append(np.linspace(-12, 12, 1020), [-3e38, -200, 200, 3e38]).astype(F32)
+    [found] = runtime.load(program(runtime.target, buffers, [k.finish()]), {}).run([x])
+    assert np.abs(found - [math.erfc(-float(number) / 2) for number in x]).max() < 4e-7
 
 
 def test_one_buffer_holds_several_types_and_literals_are_exact(runtime):
@@ -178,7 +189,7 @@ def test_cuda_compiles_for_each_generation(capability):
     x, y = k.buffer("f", F32, 64, "input")[i], k.buffer("out", F32, 4096, "output")
     words = k.buffer("words", U32, 64, "output")
     n = words.atomic("compare_exchange", i, 1, i < 3, 0)
-    integer = {"and", "or", "xor", "not", "shl", "shr", "mulhi", "dot4", "clz"}
+    integer = {"and", "or", "xor", "not", "shl", "shr", "mulhi", "dot4", "dot2", "clz"}
     for row, (op, function) in enumerate(FUNCTIONS.items()):
         arity = 3 if op in ("fma", "select", "dot4") else getattr(function, "nin", 0)
         operand = cast(n, I32) if op in integer else x

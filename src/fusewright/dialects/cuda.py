@@ -9,9 +9,9 @@ from fusewright.core.dtypes import BOOL, F32, F64, I32, I64, U8, U16, U32, U64, 
 from fusewright.core.nvidia import nvidia_target
 from fusewright.dialects.printer import Printer, bare
 from fusewright.dialects.scalarize import pack_half
-from fusewright.lang import affine
+from fusewright.lang import affine, maths
 from fusewright.lang.ir import Memory, Statement
-from fusewright.lang.values import TRUE, Value, node
+from fusewright.lang.values import TRUE, Value, const, node, select
 
 TARGET = nvidia_target()
 
@@ -30,6 +30,11 @@ _WGMMA = {"m16n8k16_f16": ("f32.f16.f16", ", 1, 1, 0, 0"), "m16n8k32_s8": ("s32.
 _LIBRARY = (
     "floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2",
     "log1p", "sin", "cos", "tanh", "erf",
+)  # fmt: skip
+# log2(erfc(t)) / t, lowest power first. It gives erfc within 2e-8, and falls without bound.
+_LOG2_ERFC = (
+    -1.62790859, -0.918416396, -0.1484816, 0.0282536405, -0.000774573441, -0.0014894827,
+    0.000445522607, -4.53607287e-05,
 )  # fmt: skip
 _INLINE = "__device__ __forceinline__"
 
@@ -58,6 +63,27 @@ def _register(dtype: DType) -> str:
     return "f" if dtype == F32 else "r"
 
 
+def _clamped_in_pairs(low: Value, high: Value) -> Value | None:
+    """Rounding keeps order, so a clamp can follow it, and then takes two halves at a time."""
+    if low.op != high.op or low.op not in ("min", "max"):
+        return None
+    bound, inner = low.args[1], (low.args[0], high.args[0])
+    if bound.op != "const" or bound is not high.args[1]:
+        return None
+    if low.op == "max" and bound.data == 0:
+        return node("pack_relu", U32, 1, inner)
+    return node(f"{low.op}_halves", U32, 1, (pack_half(*inner), pack_half(bound, bound)))
+
+
+def _one_plus_erf(x: Value) -> Value:
+    """GELU's factor. Unlike erf alone it needs no relative accuracy near zero, so one form serves."""
+    size, exponent = abs(x), const(_LOG2_ERFC[-1])
+    for coefficient in reversed(_LOG2_ERFC[:-1]):
+        exponent = maths.fma(exponent, size, coefficient)
+    tail = node("quick_exp2", F32, 1, (exponent * size,))
+    return select(x < 0, tail, 2 - tail)
+
+
 class CudaPrinter(Printer):
     TYPES: ClassVar = {**Printer.TYPES, I64: "longlong", U64: "ulonglong"}
     SUFFIXES: ClassVar = {**Printer.SUFFIXES, I64: "ll", U64: "ull"}
@@ -81,7 +107,7 @@ class CudaPrinter(Printer):
         "sigmoid.float32": "fw_rcp(1.0f + fw_exp2({0} * -1.442695041f))",
         "sigmoid.float64": "(1.0 / (1.0 + exp(-{0})))",
         "isnan": "({0} != {0})",
-        "pack_relu": "fw_pack_relu({0}, {1})",
+        "quick_exp2": "fw_exp2({0})", "pack_relu": "fw_pack_relu({0}, {1})",
         "min_halves": "fw_min_halves({0}, {1})", "max_halves": "fw_max_halves({0}, {1})",
         "pack_half": "fw_pack({0}, {1})", "unpack_half": "fw_unpack{data}({0})",
     }  # fmt: skip
@@ -143,7 +169,7 @@ class CudaPrinter(Printer):
         storage += [f"__align__(16) char {self.names[x]}[{self.size(x)}];" for x in self.locals]
         x, y, z = self.function.workgroup
         attributes = f"__launch_bounds__({x * y * z})"
-        for size in {s.data for s in self.usage.live if s.op == "cluster_barrier"}:
+        for size in {s.data for s in self.usage.live if s.op == "cluster_open"}:
             attributes += f" __cluster_dims__({size})"
         helpers = self.helpers(body)
         if not self.target.atoms:  # Cards before sm_80 lack these forms.
@@ -161,16 +187,14 @@ class CudaPrinter(Printer):
         )
 
     def rewrite(self, value: Value) -> Value | None:
-        """Rounding keeps order, so a clamp can follow it, and then takes two halves at a time."""
         if value.op == "pack_half" and self.target.atoms:
-            low, high = value.args
-            if low.op == high.op in ("min", "max") and low.args[1] is high.args[1]:
-                bound, inner = low.args[1], (low.args[0], high.args[0])
-                if bound.op == "const" and low.op == "max" and bound.data == 0:
-                    return node("pack_relu", U32, 1, inner)
-                if bound.op == "const":
-                    words = pack_half(*inner), pack_half(bound, bound)
-                    return node(f"{low.op}_halves", U32, 1, words)
+            return _clamped_in_pairs(*value.args)
+        if value.dtype == F32 and value.op in ("add", "div"):
+            a, b = value.args if value.args[0].op != "const" else value.args[::-1]
+            if value.op == "add" and a.op == "erf" and b.op == "const" and b.data == 1:
+                return _one_plus_erf(a.args[0])
+            if value.op == "div" and value.args[1].op == "const" and 1e-30 < abs(b.data) < 1e30:
+                return a * (1 / b.data)
         return super().rewrite(value)
 
     def reinterpret(self, text: str, source: DType, dtype: DType) -> str:
@@ -306,19 +330,37 @@ class CudaPrinter(Printer):
         self.line(f'    : {_bound("+" + _register(sums[0].dtype), names)} : {inputs} : "memory");')
         self.texts.update(zip(results, names, strict=True))
 
-    def emit_cluster_store(self, statement: Statement) -> None:
-        index, rank, *words = statement.operands
-        kind = "f32" if words[0].dtype == F32 else "u32"
-        where = _bound("r", [self._shared_address(statement.subject, index, 4), self.text(rank)])
-        values = _bound(_register(words[0].dtype), [self.text(word) for word in words])
+    def _counter(self, memory: Memory) -> str:
+        """The mbarrier that counts what a cluster stores, in the memory's last bytes."""
+        return self._shared_address(memory, const(self.size(memory) - 8), 1)
+
+    def emit_cluster_open(self, statement: Statement) -> None:
+        inputs = _bound("r", [self._counter(statement.subject), self.text(statement.operands[0])])
         self.line(
-            'asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; '
-            f'st.shared::cluster.v{len(words)}.{kind} [a], {{{_slots(2, len(words))}}}; }}" '
-            f':: {where}, {values} : "memory");'
+            'if (threadIdx.x == 0) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; '
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; "
+            f'fence.mbarrier_init.release.cluster;" :: {inputs} : "memory");'
+        )
+        self.line("__syncwarp();")
+        self._fenced("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
+
+    def emit_cluster_store(self, statement: Statement) -> None:
+        memory, (index, rank, *words) = statement.subject, statement.operands
+        places = [self._shared_address(memory, index, 4), self._counter(memory), self.text(rank)]
+        values = _bound("r", [self._word(word) for word in words])
+        self.line(
+            'asm volatile("{ .reg .u32 a, b; mapa.shared::cluster.u32 a, %0, %2; '
+            "mapa.shared::cluster.u32 b, %1, %2; "
+            f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{len(words)}.b32 "
+            f'[a], {{{_slots(3, len(words))}}}, [b]; }}" :: {_bound("r", places)}, {values});'
         )
 
-    def emit_cluster_barrier(self, statement: Statement) -> None:
-        self._fenced("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
+    def emit_cluster_receive(self, statement: Statement) -> None:
+        self.line(
+            'asm volatile("{ .reg .pred p; again: '
+            'mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra again; }" '
+            f':: {_bound("r", [self._counter(statement.subject)])} : "memory");'
+        )
 
     def _word(self, value: Value) -> str:
         text = self.text(value)

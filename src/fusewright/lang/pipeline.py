@@ -17,8 +17,20 @@ from fusewright.lang import affine
 from fusewright.lang.arrays import Array
 from fusewright.lang.ir import Statement
 from fusewright.lang.pipeline_statements import CHUNK_BYTES, swizzle_key
-from fusewright.lang.values import TRUE, Operand, Value, as_value, cast, const, iota, splat
+from fusewright.lang.values import (
+    EVERYWHERE,
+    TRUE,
+    Operand,
+    Value,
+    as_value,
+    cast,
+    const,
+    iota,
+    splat,
+)
 from fusewright.lang.writer import Block, Writer
+
+_STAGES_IN_REGISTERS = 3
 
 
 class Feed(Protocol):
@@ -79,7 +91,8 @@ class Ring:
 
 def pipeline(
     k: Writer, ring: Ring, feeds: Sequence[Feed], steps: Extent, consumer: Consumer
-) -> None:
+) -> int:
+    """Returns the place among the block's statements where the first tiles are awaited."""
     stage = sum(feed.rows for feed in feeds) * ring.depth
     memory = k.shared("ring", ring.dtype, ring.stages * stage)
     refills = not isinstance(steps, int) or steps > ring.stages
@@ -114,6 +127,7 @@ def pipeline(
         if len(stores) == _STAGES_IN_REGISTERS or first == ahead - 1:
             while stores:
                 stores.pop(0)()
+    pause = len(k.block.statements)
     with k.loop(steps, unroll=1) as step:
         if k.target.async_copy:
             k.emit(Statement("await_copies", data=ahead - 1))
@@ -135,9 +149,25 @@ def pipeline(
         consumer.retire(0)
     if refills and k.target.async_copy and not consumer.is_deferred:
         k.emit(Statement("await_copies", data=0))
+    return pause
 
 
-_STAGES_IN_REGISTERS = 3
+def load_ahead(k: Writer, first: int, pause: int, registers: int, early: bool) -> None:
+    """Move loads from after statement `first` to the `pause`, as far as the registers allow.
+
+    Inputs go first, since they come from furthest away. With `early`, constants go before the wait.
+    """
+    statements, moved = k.block.statements, []
+    for space in ("input", "constant"):
+        for load in statements[first:]:
+            if load.op != "load" or load.subject.space != space:
+                continue
+            needed = -(-load.results[0].width * load.results[0].dtype.itemsize // 4)
+            if needed <= registers and all(x.scope is EVERYWHERE for x in load.operands):
+                registers -= needed
+                statements.remove(load)
+                (k.before_wait.statements if early and space == "constant" else moved).append(load)
+    statements[pause:pause] = moved
 
 
 def _fetch(

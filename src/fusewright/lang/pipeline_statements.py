@@ -7,13 +7,15 @@
     publish_tiles
     tile_product     c        left start, right start, c      shared            `TileProduct`
     await_products   c        c                                                 products pending
+    cluster_open              bytes to expect                 shared            cluster size
     cluster_store             index, rank, value              shared            cluster size
-    cluster_barrier                                                             cluster size
+    cluster_receive                                           shared
 
 A copy moves 16 bytes, or zeros where they are not `readable`. It lands once its thread has
 committed it and awaited its group. A tile product may read its tiles at any time until it is
 awaited, and sees only what each writer has published before a barrier. A cluster is a run of
-consecutive workgroups, and `rank` is a place in it.
+consecutive workgroups, and `rank` is a place in it. What they store to a workgroup can be read once
+it has received all that it expects. The last 16 bytes of that memory are the dialect's.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ import numpy as np
 from fusewright.core.dtypes import HostArray
 from fusewright.lang import semantics
 from fusewright.lang.atoms import Atom
-from fusewright.lang.interpreter import HANDLERS, Machine, executes, operand_bits
+from fusewright.lang.interpreter import Machine, executes, operand_bits
 from fusewright.lang.ir import Statement
 
 CHUNK_BYTES = 16
@@ -133,9 +135,16 @@ def _await_products(machine: Machine, statement: Statement, active: HostArray) -
     machine.define(statement.results[0], machine.value(statement.operands[0]))
 
 
+@executes("cluster_open")
+def _cluster_open(machine: Machine, statement: Statement, active: HostArray) -> None:
+    if machine.shape[0] % statement.data or not active.all():
+        machine.fail("opens a cluster that others are missing from")
+    machine.state["due"] = machine.everywhere(statement.operands[0])[:, 0, 0].copy()
+
+
 @executes("cluster_store")
 def _cluster_store(machine: Machine, statement: Statement, active: HostArray) -> None:
-    if not machine.state.get("cluster_started"):
+    if "due" not in machine.state:
         machine.fail("stores to a workgroup that may not have started")
     size = statement.data
     index, rank, value = map(machine.everywhere, statement.operands)
@@ -144,12 +153,14 @@ def _cluster_store(machine: Machine, statement: Statement, active: HostArray) ->
     for sender in range(size):
         senders = receivers // size * size + sender
         meant = active[senders] & (rank[senders] == receivers[:, None, None] % size)
-        machine.store(statement.subject, index[senders], meant, value[senders])
+        _pending(machine, "sent").append((statement.subject, index[senders], meant, value[senders]))
+        machine.state["due"] -= meant.sum(axis=(1, 2)) * value[0, 0].nbytes
 
 
-@executes("cluster_barrier")
-def _cluster_barrier(machine: Machine, statement: Statement, active: HostArray) -> None:
-    if machine.shape[0] % statement.data or not active.all():
-        machine.fail("reaches a cluster's barrier that others miss")
-    machine.state["cluster_started"] = True
-    HANDLERS["barrier"](machine, statement, active)
+@executes("cluster_receive")
+def _cluster_receive(machine: Machine, statement: Statement, active: HostArray) -> None:
+    if machine.state["due"].any():
+        machine.fail("expects another number of bytes than its cluster stores")
+    for store in machine.state.pop("sent"):
+        machine.store(*store)
+    machine.memories[statement.subject].synchronize(np.ones(machine.shape[0], bool))

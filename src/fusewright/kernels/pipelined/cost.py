@@ -2,7 +2,7 @@
 
 A workgroup alone is a chain of latencies. Several on a multiprocessor hide each other's, until
 the matrix units, the path to the second cache, instruction issue or memory is full. The constants
-are cycles unless named otherwise, fitted to an H100 by `benchmarks/fit_pipelined.py`.
+are cycles unless named otherwise, fitted to measurements on Hopper cards.
 """
 
 from __future__ import annotations
@@ -11,38 +11,37 @@ from dataclasses import dataclass
 
 from fusewright.core.dtypes import F32
 from fusewright.core.target import Target
-from fusewright.kernels.cost import REGISTER_FILE
 from fusewright.kernels.pipelined.problem import Problem
 from fusewright.kernels.pipelined.tilings import Tiling
 
 
 @dataclass(frozen=True)
 class Constants:
-    start: float = 300
-    trip: float = 800
-    refill_trip: float = 800
-    step: float = 80
-    drain: float = 80
+    start: float = 25.7
+    trip: float = 42.9
+    refill_trip: float = 934
+    step: float = 15.3
+    drain: float = 98.5
     cluster: float = 800
     partial: float = 5  # For each sum that a thread sends to its cluster.
-    instruction: float = 2.5  # In one thread's sequence.
-    issue: float = 0.3  # For each instruction of a subgroup, on a multiprocessor.
-    copy: float = 6  # Instructions, as are the next three.
-    window: float = 6
-    element: float = 3
-    result: float = 3
-    tile_product: float = 1.2  # Times the hardware's best, as are the next three.
-    atom: float = 1.7
-    thread: float = 1.2
-    memory: float = 1.15
-    shared_byte: float = 1 / 128
-    byte: float = 1 / 50
-    early: float = 0.3  # What remains of the cost of weights that are fetched ahead.
-    stored_byte: float = 1 / 40
-    cached: float = 0.5  # The share of memory traffic that remains when it fits the second cache.
-    workgroup: float = 100
-    tail: float = 0.7
-    sharpness: float = 3  # Of the maximum over limits.
+    instruction: float = 0.513  # In one thread's sequence.
+    issue: float = 0.478  # For each instruction of a subgroup, on a multiprocessor.
+    copy: float = 2.06  # Instructions, as are the next three.
+    window: float = 7.81
+    element: float = 4.95
+    result: float = 7.65
+    tile_product: float = 0.317  # Times the hardware's best, as are the next three.
+    atom: float = 1.01
+    thread: float = 0.62
+    memory: float = 0.64
+    shared_byte: float = 0.00179
+    byte: float = 0.00452
+    early: float = 0.42  # What remains of the cost of weights that are fetched ahead.
+    stored_byte: float = 0.00101
+    cached: float = 0.125  # The share of memory traffic that remains when it fits the second cache.
+    workgroup: float = 18.4
+    tail: float = 0.912
+    sharpness: float = 1.18  # Of the maximum over limits.
 
 
 CONSTANTS = Constants()
@@ -91,15 +90,7 @@ def microseconds(
 
     results = tiling.sums / tiling.split
     finish = results * (c.result + around.epilogue_cost + around.epilogue_loads)
-    registers = tiling.sums + (48 if tiling.is_deferred else 80)
-    resident = max(
-        min(
-            2048 // threads,
-            REGISTER_FILE // (threads * registers),
-            (max(target.max_shared_bytes, 64 << 10) + 1024) // (tiling.shared_bytes + 1024),
-        ),
-        1,
-    )
+    resident = tiling.residents(target)
     share = workgroups / rates.units
     crowd = share + c.tail * (-share % 1) if share > 1 else 1
     waves = max(crowd / resident, 1)

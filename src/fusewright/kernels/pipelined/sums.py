@@ -87,13 +87,12 @@ class Sums:
                 "await_products", total.dtype, total.width, (total,), data=pending
             )
 
-    def results(self) -> Iterator[list[tuple[Value, Value, Value]]]:
-        """(row, columns, values) that this thread holds, in lists that share their columns."""
+    def results(self) -> Iterator[tuple[Value, Value, Value]]:
+        """(row, columns, values) that this thread holds."""
         atom, total = self.tiling.atom, self.total.value
         row, column = atom.c.at(self.lane, 0)
         for j in range(0, len(self.columns), self.bundle):
             first = self.column_of(self.first_column + self.columns[j] + column)
-            found = []
             for i, down in enumerate(self.rows):
                 for element in range(0, atom.c.elements, self.held):
                     atoms = range(
@@ -102,5 +101,4 @@ class Sums:
                     starts = [number * atom.c.elements + element for number in atoms]
                     values = join([total[start : start + self.held] for start in starts])
                     at = self.first_row + down + row + atom.c.at(0, element)[0]
-                    found.append((at, first + iota(self.width), values))
-            yield found
+                    yield at, first + iota(self.width), values

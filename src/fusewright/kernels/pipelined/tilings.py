@@ -7,11 +7,9 @@ from dataclasses import dataclass
 
 from fusewright.core.dtypes import F32
 from fusewright.core.target import Target
+from fusewright.kernels.cost import REGISTER_FILE
 from fusewright.kernels.pipelined.problem import Problem
 from fusewright.lang.atoms import Atom
-
-# Floats of padding that keep rows of partial sums on different banks.
-PARTIAL_PADDING = 4
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,30 @@ class Tiling:
         return self.rows * self.columns // self.threads
 
     @property
+    def share(self) -> int:
+        """The rows that one workgroup of a cluster finishes."""
+        return -(-self.rows // self.split)
+
+    @property
+    def registers(self) -> int:
+        """For each thread, roughly."""
+        return self.sums + (32 if self.is_deferred else 48 + self.sums // 2)
+
+    def residents(self, target: Target) -> int:
+        """Workgroups that a multiprocessor holds at once."""
+        by_registers = REGISTER_FILE // (self.threads * self.registers)
+        by_shared = (max(target.max_shared_bytes, 64 << 10) + 1024) // (self.shared_bytes + 1024)
+        return max(min(2048 // self.threads, by_registers, by_shared), 1)
+
+    def spare_registers(self, problem: Problem, target: Target) -> int:
+        """What a thread can use besides, and still leave room for enough other threads."""
+        wanted = min(self.residents(target), -(-self.workgroups(problem) // target.rates.units))
+        crowd = max(min(wanted * self.threads, 768 if self.sums <= 32 else 512), self.threads, 256)
+        return min(REGISTER_FILE // crowd - self.registers, 72) * problem.is_copied
+
+    @property
     def shared_bytes(self) -> int:
-        partials = 4 * self.rows * (self.columns + PARTIAL_PADDING) if self.split > 1 else 0
+        partials = 4 * self.split * self.share * self.columns + 16 if self.split > 1 else 0
         return self.stages * (self.rows + self.columns) * self.row_bytes + partials
 
     def steps(self, problem: Problem) -> int:
@@ -64,7 +84,7 @@ class Tiling:
 # (rows, columns, down, across)
 _TEAM_SHAPES = [
     (rows, columns, rows // 16, 1)
-    for rows in (64, 128, 256)
+    for rows in (64, 128, 192, 256)
     for columns in (16, 32, 48, 64, 96, 128, 160, 192, 256)
     if rows * columns <= 128 * 256
 ]
@@ -91,12 +111,15 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         is_crumbled = tiles > 16 * units and wide < min(columns, 64)
         if is_wasteful or is_crumbled or down * across * atom.lanes > target.max_threads:
             continue
-        for split in (1, 2, 4, 8):
+        for split in (1, 2, 3, 4, 6, 8):
             steps = -(-depth * atom.operand.itemsize // (row_bytes * split))
             can_split = split <= target.max_cluster and isinstance(problem.depth, int)
             if split > 1 and not (can_split and steps >= 2 and tiles * split <= 2 * units):
                 break
-            if steps > target.max_loop_iterations // 2 > 0:
+            is_even = (split - 1) * -(-high // split) < high and split * steps * row_bytes < (
+                1.2 * depth * atom.operand.itemsize
+            )
+            if (split > 1 and not is_even) or steps > target.max_loop_iterations // 2 > 0:
                 continue
             for stages, lag in _rings(problem, target, steps, is_deferred, tiles * split):
                 tiling = Tiling(
@@ -121,7 +144,7 @@ def _rings(
     if not target.async_copy:
         depths = [2]
     elif workgroups <= 2 * target.rates.units:
-        depths = [3, 4, 6, 8, 12]
+        depths = [3, 4, 6, 9, 12, 18]
     else:
         depths = [2, 3, 4]
     if isinstance(problem.depth, int):
