@@ -43,7 +43,8 @@ def cases():
         yield dtype, lambda a, b: cast(a, F32) + cast(a < b, F32)
     for dtype in (I32, U32):
         yield from ((dtype, operation(*named)) for named in [("mulhi",), ("clz", 1)])
-    yield I32, lambda a, b: apply("dot4", a, b, a)
+    for op in ("dot4", "dot4u", "dot2"):
+        yield I32, lambda a, b, op=op: apply(op, a, b, a)
     for narrow in (I8, U8, I16, U16):
         yield narrow, lambda a, b: a + b
         yield I32, lambda a, b, narrow=narrow: cast(a, narrow)

@@ -96,7 +96,14 @@ def test_quotient_mends_an_approximate_division(error, monkeypatch):
 
 @pytest.mark.parametrize(
     ("op", "count", "dtype"),
-    [("mulhi", 2, I32), ("mulhi", 2, U32), ("dot4", 3, I32), ("clz", 1, I32)],
+    [
+        ("mulhi", 2, I32),
+        ("mulhi", 2, U32),
+        ("dot4", 3, I32),
+        ("dot4u", 3, I32),
+        ("dot2", 3, I32),
+        ("clz", 1, I32),
+    ],
 )
 def test_integer_operations_are_exact(op, count, dtype):
     near_powers = (2 ** np.arange(33)[:, None] - np.arange(2)).ravel().astype(dtype)

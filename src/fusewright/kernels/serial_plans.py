@@ -11,6 +11,7 @@ from fusewright.kernels.geometry import ChainPlan, Geometry, box_spaces, flat_sp
 from fusewright.kernels.interface import Context
 from fusewright.kernels.layers import Layer
 from fusewright.kernels.product import ProductPlan
+from fusewright.kernels.serial import schedules  # noqa: F401
 from fusewright.kernels.window import WindowPlan
 
 

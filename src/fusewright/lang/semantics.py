@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.core.dtypes import F64, I8, I32, I64, U32, U64, DType, HostArray
+from fusewright.core.dtypes import F64, I8, I16, I32, I64, U8, U32, U64, DType, HostArray
 
 
 def _divide(a: HostArray, b: HostArray) -> Any:
@@ -31,10 +31,14 @@ def _multiply_high(a: HostArray, b: HostArray) -> Any:
     return ((a.astype(wide) * b.astype(wide)) >> 32).astype(a.dtype)
 
 
-def _dot4(a: HostArray, b: HostArray, total: HostArray) -> Any:
-    for shift in (0, 8, 16, 24):
-        total = total + (a >> shift).astype(I8).astype(I32) * (b >> shift).astype(I8).astype(I32)
-    return total
+def _dot(left: DType, right: DType) -> Callable[..., Any]:
+    def dot(a: HostArray, b: HostArray, total: HostArray) -> Any:
+        for shift in range(0, 32, 8 * left.itemsize):
+            x, y = (a >> shift).astype(left), (b >> shift).astype(right)
+            total = total + x.astype(I32) * y.astype(I32)
+        return total
+
+    return dot
 
 
 def _leading_zeros(x: HostArray) -> Any:
@@ -71,7 +75,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ne": np.not_equal,
     "select": np.where,
     "mulhi": _multiply_high,  # The top half of a 32 x 32-bit product.
-    "dot4": _dot4,  # Four signed byte products of two int32 words, plus an int32.
+    "dot4": _dot(I8, I8),  # The products of the elements packed in two int32, plus a third.
+    "dot4u": _dot(U8, I8),
+    "dot2": _dot(I16, I16),
     "clz": _leading_zeros,  # Of a 32-bit integer.
     "floor": np.floor,
     "ceil": np.ceil,

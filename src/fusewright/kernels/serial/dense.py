@@ -1,0 +1,202 @@
+"""The dense stage: each input element is broadcast and multiplies a few vectors of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.core.dtypes import F16, F32, I8, I16, I32, U8, DType, HostArray, register_dtype
+from fusewright.core.extent import Symbolic, ceil_div, hint, product
+from fusewright.core.target import Target
+from fusewright.graph import primitives as p
+from fusewright.kernels.interface import Site
+from fusewright.kernels.layers import Layer
+from fusewright.kernels.serial.boxes import Run
+from fusewright.kernels.serial.stages import Stage, Tile
+from fusewright.kernels.tiling import batches
+from fusewright.lang.indexing import unflatten
+from fusewright.lang.values import TRUE, Value, apply, cast, const, iota, splat
+
+_UNROLLED_PRODUCTS = 96
+_PANEL_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """One instruction multiplies `depth` inputs, held as `operand` plus `shift`, by as many weights."""
+
+    op: str
+    depth: int
+    operand: DType
+    weights: DType
+    shift: int = 0
+
+
+def arithmetic(layer: Layer, target: Target) -> Arithmetic:
+    assert layer.weights is not None
+    x, weights, total = layer.x.dtype, layer.weights.dtype, register_dtype(layer.result.dtype)
+    if total == I32 and layer.has_packed_weights and {x, weights} <= {I8, U8, I16}:
+        if target.architecture.endswith("vnni") and x != I16 and weights == I8:
+            return Arithmetic("dot4u", 4, U8, I8, 128 * (x == I8))
+        if target.architecture.startswith("avx"):
+            return Arithmetic("dot2", 2, I16, I16)
+        if target.architecture.startswith("neon") and x == weights == I8:
+            return Arithmetic("dot4", 4, I8, I8)
+    # Halves save bandwidth only where each weight is used a few times.
+    widens = weights == F16 and hint(product(layer.outer)) > 8
+    return Arithmetic("fma", 1, total, F32 if widens else weights)
+
+
+# (tap, step of depth) gives a vector of weights for each of the tile's.
+Panel = Callable[[Value, Value], list[Value]]
+
+
+def dense(stage: Stage, site: Site) -> None:
+    how = arithmetic(stage.layer, stage.k.target)
+    weights = (_packed if stage.layer.has_packed_weights else _run_time)(stage, site, how)
+    if stage.step.channels_outside:
+        for vectors in stage.tiles():
+            starts, panel = weights(vectors)
+            for run in stage.runs():
+                stage.finish(run, vectors, _sums(stage, how, run, starts, panel))
+    else:
+        for run in stage.runs():
+            for vectors in stage.tiles():
+                stage.finish(run, vectors, _sums(stage, how, run, *weights(vectors)))
+
+
+def _sums(
+    stage: Stage, how: Arithmetic, run: Run, starts: Sequence[Value], panel: Panel
+) -> list[list[Value]]:
+    k, layer, width = stage.k, stage.layer, stage.strip.channels.width
+    sums = [[k.variable(splat(start, width)) for start in starts] for _ in range(run.length)]
+    steps, base = ceil_div(layer.depth, how.depth), stage.strip.group * layer.depth
+    unroll = max(min(_UNROLLED_PRODUCTS // 2 // (run.length * len(starts)), 4), 1)
+    is_short = isinstance(steps, int) and steps * run.length * len(starts) <= _UNROLLED_PRODUCTS
+
+    def element(position: list[Value], mask: Value, step: Value) -> Value:
+        if how.depth > 1:
+            assert isinstance(stage.input, Tile)
+            return stage.input.word(position, base + step * how.depth, mask, int(layer.fill))
+        return cast(stage.input.load(position, base + step, mask, layer.fill), stage.dtype)
+
+    for tap, places in _taps(stage, run, skips=layer.fill == 0 and not how.shift):
+        size = 1 if isinstance(steps, Symbolic) else steps if is_short else unroll
+        for batch in batches(k, steps, size):
+            for step in batch:
+                right = panel(tap, step)
+                for (position, mask), row in zip(places, sums, strict=True):
+                    left = element(position, mask, step)
+                    for total, weight in zip(row, right, strict=True):
+                        total.value = apply(how.op, left, weight, total.value)
+    return [[total.value for total in row] for row in sums]
+
+
+def _taps(
+    stage: Stage, run: Run, skips: bool
+) -> Iterator[tuple[Value, list[tuple[list[Value], Value]]]]:
+    """Each tap, with the input position and mask that it has for each of the run's positions."""
+    window = stage.layer.window
+    if window is None:
+        yield const(0), [(run.at(offset), TRUE) for offset in range(run.length)]
+        return
+    axis, stride = len(window.size) - 1, window.stride[-1]
+    for outer, first_tap, mask in stage.window_rows(run, skips):
+        with stage.k.loop(window.size[-1], unroll=1) as tap:
+            start = run.first * stride + tap * window.dilation[-1] - window.before[-1]
+            places = []
+            for offset in range(run.length):
+                at, remaining = start + offset * stride, run.length - 1 - offset
+                edge = stage.edge_mask(axis, at, offset * stride, remaining * stride)
+                places.append(([*outer, at], mask & edge))
+            yield first_tap + tap, places
+
+
+Weights = Callable[[Sequence[Value]], tuple[list[Value], Panel]]
+
+
+def _packed(stage: Stage, site: Site, how: Arithmetic) -> Weights:
+    """Weights in the order of their use: [group, tile, tap, step, vector, lane, depth]."""
+    layer, channels, across = stage.layer, stage.strip.channels, stage.step.across
+    assert layer.weights is not None
+    depth, width, total = int(layer.depth), channels.width, int(channels.vectors)
+    steps, numbers = -(-depth // how.depth), channels.numbers()
+    is_matrix, groups, taps = isinstance(layer.result.op, p.MatMul), layer.groups, layer.taps
+
+    def by_lane(data: HostArray) -> HostArray:
+        filters = (data.T if is_matrix else data).reshape(groups, -1, taps, depth)
+        extra = [(0, 0), (0, int(channels.is_masked)), (0, 0), (0, steps * how.depth - depth)]
+        filters = np.pad(filters, extra) if np.any(extra) else filters
+        return filters if numbers == [*range(filters.shape[1])] else filters[:, numbers]
+
+    def pack(data: HostArray) -> HostArray:
+        lanes = by_lane(data).reshape(groups, total * width, taps * steps, how.depth)
+        packed = np.empty((groups, lanes[0].size), how.weights)
+        for first in range(0, total * width, across * width):
+            tile = lanes[:, first : first + across * width].swapaxes(1, 2)
+            place = packed[:, first * lanes[0, 0].size :][:, : tile[0].size]
+            place.reshape(tile.shape)[...] = tile
+        return packed.view(I32) if how.depth > 1 else packed
+
+    def excess(data: HostArray) -> HostArray:
+        return np.asarray(by_lane(data).sum((2, 3), I32) * np.int32(-how.shift))
+
+    array = site.packed(layer.weights, pack)
+
+    def weights(vectors: Sequence[Value]) -> tuple[list[Value], Panel]:
+        first = stage.strip.group * total + vectors[0]
+
+        def panel(tap: Value, step: Value) -> list[Value]:
+            start = first * (taps * steps) + (tap * steps + step) * len(vectors)
+            loaded = (array[(start + j) * width + iota(width)] for j in range(len(vectors)))
+            return [cast(vector, stage.dtype) for vector in loaded]
+
+        if not how.shift:
+            return [const(0, stage.dtype)] * len(vectors), panel
+        assert layer.weights is not None
+        starts = site.packed(layer.weights, excess)
+        return [starts[(first + j) * width + iota(width)] for j in range(len(vectors))], panel
+
+    return weights
+
+
+def _run_time(stage: Stage, site: Site, how: Arithmetic) -> Weights:
+    """Weights that another kernel computed. Those of a tile are gathered once if many rows wait."""
+    k, layer, channels = stage.k, stage.layer, stage.strip.channels
+    assert layer.weights is not None
+    source, width = site.source(layer.weights), channels.width
+    batch = stage.box.starts[:-1] if layer.is_batched else ()
+    size = layer.taps * layer.depth * stage.step.across * width
+    gathers = (
+        stage.step.channels_outside
+        and stage.box.sizes[-1].most > stage.step.run
+        and isinstance(size, int)
+        and size * stage.dtype.itemsize <= _PANEL_BYTES
+    )
+    held = k.shared("panel", stage.dtype, int(size)) if gathers else None
+
+    def weights(vectors: Sequence[Value]) -> tuple[list[Value], Panel]:
+        def direct(tap: Value, step: Value) -> list[Value]:
+            loaded = []
+            for channel, mask in map(channels.lanes, vectors):
+                coords = (*batch, step, channel)
+                if isinstance(layer.result.op, p.Conv):
+                    coords = (stage.strip.base + channel, *unflatten(tap, source.shape[1:-1]), step)
+                loaded.append(cast(source.load(coords, mask, 0), stage.dtype))
+            return loaded
+
+        def places(tap: Value, step: Value) -> list[Value]:
+            start = (tap * layer.depth + step) * len(vectors)
+            return [(start + j) * width + iota(width) for j in range(len(vectors))]
+
+        zeros = [const(0, stage.dtype)] * len(vectors)
+        if held is None:
+            return zeros, direct
+        with k.loop(layer.taps, unroll=1) as tap, k.loop(layer.depth, unroll=1) as step:
+            for place, value in zip(places(tap, step), direct(tap, step), strict=True):
+                held[place] = value
+        return zeros, lambda tap, step: [held[place] for place in places(tap, step)]
+
+    return weights

@@ -1,0 +1,118 @@
+"""A serial chain's plan, and the sizes of the boxes, strips and tiles that follow from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from fusewright.core.dtypes import DType, register_dtype
+from fusewright.core.extent import Extent, Shape, Symbolic, ceil_div, hint
+from fusewright.core.target import Target
+from fusewright.kernels.layers import Layer
+from fusewright.kernels.serial.boxes import Channels, Size
+from fusewright.kernels.serial.channelwise import centring
+from fusewright.kernels.serial.dense import arithmetic
+
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Link:
+    """How a stage's result is held for the next."""
+
+    dtype: DType
+    shift: int
+
+    def pitch(self, channels: int) -> int:
+        """Whole words; and an odd number of lines, so that a run's rows fall in different sets."""
+        nbytes = -(-channels * self.dtype.itemsize // 4) * 4
+        return (nbytes + _CACHE_LINE * (nbytes % 256 == 0)) // self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`spaces` holds each stage's outer extents. A "copy" stage has the window that it pads for."""
+
+    layers: tuple[Layer, ...]
+    spaces: tuple[Shape, ...]
+    target: Target
+
+    @cached_property
+    def groups(self) -> int:
+        return self.layers[-1].groups if self.layers[-1].kind == "dense" else 1
+
+    @cached_property
+    def first_sliced(self) -> int:
+        """From the last dense stage on, a workgroup needs only a strip of the channels."""
+        return max((n for n, layer in enumerate(self.layers) if layer.kind == "dense"), default=0)
+
+    @cached_property
+    def channels(self) -> tuple[Channels, ...]:
+        widest = max(register_dtype(layer.result.dtype).itemsize for layer in self.layers)
+        lanes = self.target.vector_bytes // max(widest, 4)
+        found = [Channels.of(layer.channels // self.groups, lanes) for layer in self.layers]
+        if self.layers[0].kind == "copy" and self.links[0].dtype.itemsize < 4:
+            found[0] = replace(found[0], width=max(found[0].width, 4))  # It fills whole words.
+        return tuple(found)
+
+    @cached_property
+    def links(self) -> tuple[Link, ...]:
+        def link(consumer: Layer) -> Link:
+            if consumer.kind != "dense":
+                return Link(register_dtype(consumer.x.dtype), centring(consumer))
+            how = arithmetic(consumer, self.target)
+            return Link(
+                how.operand if how.depth > 1 else register_dtype(consumer.x.dtype), how.shift
+            )
+
+        return tuple(map(link, self.layers[1:]))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The last stage is cut into `pieces` along each outer axis, and strips of `strip` vectors."""
+
+    chain: Chain
+    pieces: tuple[int, ...]
+    strip: int
+
+    @cached_property
+    def sizes(self) -> tuple[tuple[Size, ...], ...]:
+        layers, spaces = self.chain.layers, self.chain.spaces
+        found = [tuple(map(Size.of_tile, spaces[-1], self.pieces))]
+        for n in range(len(layers) - 1, 0, -1):
+            window, sizes = layers[n].window, found[-1]
+            if window is not None and layers[n - 1].kind == "copy":
+                sizes = tuple(size.padded(window, axis) for axis, size in enumerate(sizes))
+            elif window is not None:
+                sizes = tuple(
+                    size.behind(window, axis, spaces[n][axis], spaces[n - 1][axis])
+                    for axis, size in enumerate(sizes)
+                )
+            found.append(sizes)
+        return tuple(reversed(found))
+
+    @cached_property
+    def counts(self) -> tuple[Extent, ...]:
+        """Workgroups along each outer axis, then the groups of channels and the strips in each."""
+        outer = (
+            ceil_div(extent, size.most) if isinstance(extent, Symbolic) else pieces
+            for extent, size, pieces in zip(
+                self.chain.spaces[-1], self.sizes[-1], self.pieces, strict=True
+            )
+        )
+        return *outer, self.chain.groups, ceil_div(self.chain.channels[-1].vectors, self.strip)
+
+    def vectors(self, stage: int) -> int:
+        return (
+            self.strip
+            if stage >= self.chain.first_sliced
+            else hint(self.chain.channels[stage].vectors)
+        )
+
+    def pitch(self, stage: int) -> int:
+        return self.chain.links[stage].pitch(self.vectors(stage) * self.chain.channels[stage].width)
+
+    def tile_elements(self, stage: int) -> int:
+        return prod(size.most for size in self.sizes[stage]) * self.pitch(stage)
