@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, log2
+from math import ceil, gcd, hypot, log2
 from typing import TypeAlias
 
 from fusewright.core.dtypes import DType, register_dtype
@@ -108,7 +108,7 @@ class Sweep:
         rates = self.target.rates
         groups = max(hint(ceil_div(self.lines, self.teams) * self.parts), 1)
         steps = hint(self.steps)
-        traffic = hint(product(self.shape)) * itemsize * min(walks, 2) / rates.bytes_per_us
+        traffic = hint(product(self.shape)) * itemsize * min(walks, 1.5) / rates.bytes_per_us
         if self.target.is_serial:
             busy = groups * (0.01 * walks + steps * 0.0006 * (walks + work))
             return rates.dispatch_us + (busy + traffic * rates.units) / min(groups, rates.units)
@@ -117,11 +117,16 @@ class Sweep:
             4 * groups / rates.units, 1
         )
         shuffled = min(self.team, max(self.target.subgroup_size // self.stride, 1))
-        exchange = 0.015 * log2(shuffled) + 0.04 * log2(self.team // shuffled)
+        exchange = 0.01 * log2(shuffled) + 0.01 * log2(self.team // shuffled)
+        if self.team > shuffled:  # Every thread reads the partial results back.
+            values = min(self.team // shuffled, 16) * (1 if self.along_lanes else self.width)
+            exchange += 1.5e-5 * values * self.team * self.teams
         loads = 1 if self.is_held else walks * hint(self.rounds)
-        latency = 0.3 * loads + 0.002 * steps * self.width * (2 + work) + walks * exchange
+        issued = 0.002 * steps * self.width * (2 + work)
+        latency = 0.2 * loads + issued + walks * exchange
         waves = groups * max(self.team * self.teams, 32) / (rates.units * 1024)
-        return rates.dispatch_us + latency * max(waves, 1) + traffic
+        crowding = 0.15 * issued * ceil(groups / rates.units) * self.team * self.teams / 128
+        return rates.dispatch_us + latency * max(waves, 1) + hypot(traffic, crowding)
 
 
 def innermost_axis(shape: Shape) -> int:

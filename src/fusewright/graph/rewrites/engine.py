@@ -86,7 +86,7 @@ class Rewriter:
     def _keep_origins(self) -> None:
         """Credit each operator that vanished to the tensor that took over its work."""
         alive = {tensor for tensor in self.order if not isinstance(tensor.op, p.Input | p.Constant)}
-        seen = {"", *(tensor.origin for tensor in alive)}
+        seen = {"", *(origin for tensor in alive for origin in tensor.origins)}
         users = consumers(self._original)
         homes: dict[Tensor, Tensor] = {}
         for tensor in reversed(self._original):
@@ -96,16 +96,17 @@ class Rewriter:
                     homes[tensor] = option
         absorbed: dict[Tensor, list[str]] = {}
         for tensor in self._original:
-            if tensor.origin not in seen and tensor in homes and tensor.data is None:
-                seen.add(tensor.origin)
-                absorbed.setdefault(homes[tensor], []).append(tensor.origin)
+            for origin in tensor.origins if tensor in homes and tensor.data is None else ():
+                if origin not in seen:
+                    seen.add(origin)
+                    absorbed.setdefault(homes[tensor], []).append(origin)
         for home, origins in absorbed.items():
-            home.absorbed = tuple(origins)
+            home.absorbed = (*origins, *home.absorbed)
 
 
 def with_inputs(tensor: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     copy = Tensor(tensor.op, inputs, tensor.shape, tensor.dtype)
-    copy.origin = tensor.origin
+    copy.origin, copy.absorbed = tensor.origin, tensor.absorbed
     return copy
 
 

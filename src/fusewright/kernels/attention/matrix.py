@@ -23,7 +23,7 @@ from fusewright.kernels.interface import Schedule, Site
 from fusewright.kernels.sweep import power_above
 from fusewright.lang import maths
 from fusewright.lang.atoms import Atom, Layout
-from fusewright.lang.values import Operand, Value, iota, join, select, splat
+from fusewright.lang.values import Value, iota, join, select, splat
 
 Offset: TypeAlias = tuple[int, int]
 Block: TypeAlias = dict[Offset, Value]  # A thread's elements, by their offset from its first.
@@ -211,7 +211,8 @@ class _Kernel:
             run = head.score(join([dots[at] for at in offsets]), self.top + row, start + key)
             run = select(start + key < problem.keys, run, -math.inf)
             scores |= {at: run[i] for i, at in enumerate(offsets)}
-        largest, totals, weights = {}, {}, {}
+        weights: Block = {}
+        largest, totals = {}, {}
         for row in self.row_offsets:
             own = {at: score for at, score in scores.items() if at[0] == row}
             peak = maths.maximum(largest_of([*own.values()]), old.largest[row] if old else LOWEST)
@@ -257,7 +258,7 @@ class _Kernel:
         pitch = _pitch(self.problem, tiling.atom)
         board = k.shared("partial", F32, tiling.splits * tiling.rows * pitch)
 
-        def place(split: Operand, row: Value) -> Value:
+        def place(split: Value | int, row: Value) -> Value:
             return (row + split * tiling.rows) * pitch
 
         mixed = self.out.block(state.mixed)
@@ -313,11 +314,12 @@ def _microseconds(problem: Problem, tiling: Tiling) -> float:
     ends = tiling.tall * wide * (2.5 if tiling.splits > 1 else 1) + 60
     issued = rounds * (products + softmax + loads) + ends
     busiest = -(-groups // rates.units) * tiling.stacked * tiling.splits
-    latency = 0.35 * max(rounds, 1) + 0.0015 * issued + 0.1 * (tiling.splits > 1)
-    resident = min(2048 / _registers(problem, tiling), 48)
-    throughput = busiest * issued * 0.00022
-    traffic = groups * hint(problem.keys) * wide * atom.operand.itemsize / (2 * rates.bytes_per_us)
-    return rates.dispatch_us + latency * max(busiest / resident, 1) + max(throughput, traffic)
+    latency = 0.2 * max(rounds, 1) + 0.001 * issued
+    resident = 4 * min(512 // (1.25 * _registers(problem, tiling)), 12)
+    throughput = busiest * issued * 0.00014
+    traffic = groups * hint(problem.keys) * wide * atom.operand.itemsize / (4 * rates.bytes_per_us)
+    slower, faster = sorted((latency * -(-busiest // resident), throughput), reverse=True)
+    return rates.dispatch_us + 0.5 + slower + 0.7 * faster + traffic
 
 
 def _registers(problem: Problem, tiling: Tiling) -> float:

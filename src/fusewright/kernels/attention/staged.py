@@ -20,7 +20,7 @@ from fusewright.kernels.sweep import power_above, vector_width
 from fusewright.lang import maths
 from fusewright.lang.arrays import Array
 from fusewright.lang.reductions import COMBINE, shared_slots, team_reduce_states
-from fusewright.lang.values import Operand, Value, iota, select, splat
+from fusewright.lang.values import Value, iota, select, splat
 from fusewright.lang.writer import Variable
 
 
@@ -88,8 +88,8 @@ class _Kernel:
             self._mix(start, count, decay)
             k.barrier()
         sums = k.shared("totals", F32, staging.rows)
-        for row, total in zip(self.rows, self._across_team("sum", totals), strict=True):
-            sums.store(row, total, self.member == 0)
+        for row, whole in zip(self.rows, self._across_team("sum", totals), strict=True):
+            sums.store(row, whole, self.member == 0)
         k.barrier()
         for row, column, mask in self._cells(problem.columns):
             mixed = self.mixed.load(column * staging.rows + row, mask)
@@ -152,7 +152,7 @@ class _Kernel:
             return read(row, columns[lane])
         return splat(read(row, columns), columns.width)[lane]
 
-    def _runs(self, count: Operand) -> Iterator[Value]:
+    def _runs(self, count: Value | int) -> Iterator[Value]:
         """A device loop over this thread's runs of keys or columns."""
         team, run = self.staging.team, self.staging.run
         with self.k.loop((count + team * run - 1) // (team * run), unroll=1) as i:
