@@ -194,3 +194,23 @@ def test_neighbouring_threads_store_single_halves(runtime, half_type):
     x = np.geomspace(1e-4, 6e4, 64).astype(F16)
     [result] = runtime.load(built, {}).run([x.astype(F32)])
     assert_array_equal(result, [*x[::-1][1:], -np.inf, *x[::-1][:60], 7, 7, 7, 7])
+
+
+def test_a_cast_to_half_rounds(runtime):
+    halves = np.arange(0, 0x7C00, 37, dtype=np.uint16).view(F16)
+    ties = (halves.astype(F32) + np.nextafter(halves, F16.type(np.inf))) / 2
+    x = np.concatenate(
+        [ties, -ties, ties * F32.type(1.000001), [65519, 65520, -1e9, np.nan]], dtype=F32
+    )
+    result = compute(runtime, [x], {"": lambda a: cast(cast(a, F16), F32)}, F32)[""]
+    with np.errstate(over="ignore"):
+        assert_array_equal(result, x.astype(F16))
+
+
+def test_gles_works_without_persistent_mapping(runtime):
+    if runtime.target.dialect != "glsl":
+        pytest.skip("the extension is OpenGL ES's")
+    device = type(runtime)(0)
+    device._extensions.discard("GL_EXT_buffer_storage")
+    x = np.arange(99, dtype=F32)
+    assert_array_equal(compute(device, [x], {"": lambda a: a + 1}, F32)[""], x + 1)

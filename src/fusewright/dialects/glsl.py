@@ -68,6 +68,7 @@ class GlslPrinter(PortablePrinter):
     }
     BARRIER = "memoryBarrierShared(); barrier();"
     SIGNED_WRAPS = True
+    SKIPS_ROUNDING = True  # NVIDIA's do.
     POINTER_CASTS = False
 
     def source(self, body: str, comment: str) -> str:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
-from fusewright.core.dtypes import BOOL, F32, I32, DType
+from fusewright.core.dtypes import BOOL, F32, HALF_MAX, I32, U32, DType
 from fusewright.core.program import Texture
 from fusewright.dialects.int64 import emulate_int64
 from fusewright.dialects.printer import Printer, bare
 from fusewright.lang import affine, maths
 from fusewright.lang.ir import Function, Memory, Statement
 from fusewright.lang.textures import lower_textures, texel_dtype
-from fusewright.lang.values import TRUE, Value, const, node, select
+from fusewright.lang.values import TRUE, Value, bitcast, const, node, select
 
 TEXTURE_LIMITS = (("2d", (2048, 2048, 1)), ("2d_array", (2048, 2048, 256)), ("3d", (256, 256, 256)))
 
@@ -20,6 +21,7 @@ TEXTURE_LIMITS = (("2d", (2048, 2048, 1)), ("2d_array", (2048, 2048, 256)), ("3d
 class PortablePrinter(Printer):
     """`OPS` must spell `fmin` and `fmax`, which may do anything with a NaN."""
 
+    SKIPS_ROUNDING: ClassVar[bool] = False  # Drivers may drop a conversion to half and back.
     SELECTS_LOADS = False
     _condition = ""  # Of the load that is being written.
 
@@ -28,6 +30,8 @@ class PortablePrinter(Printer):
         return function if self.target.int64 else emulate_int64(function)
 
     def rewrite(self, value: Value) -> Value | None:
+        if value.op == "unpack_half" and value.args[0].op == "pack_half" and self.SKIPS_ROUNDING:
+            return _round_to_half(value.args[0].args[value.data])
         if value.op not in ("min", "max") or value.dtype != F32:
             return super().rewrite(value)
         result = node(f"f{value.op}", F32, 1, value.args)
@@ -89,6 +93,15 @@ class PortablePrinter(Printer):
         mask, *lanes = statement.operands[3:]
         texel = self.vector(lanes[0].dtype, list(map(self.text, lanes)))
         self.guarded(mask, self.write_texel(*self._texel(statement), texel) + ";")
+
+
+def _round_to_half(x: Value) -> Value:
+    sign, bits = bitcast(x, U32) & 0x80000000, bitcast(abs(x), U32)
+    nearest = (bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000
+    nearest = select(nearest > bitcast(const(HALF_MAX), U32), 0x7F800000, nearest)
+    subnormal = bitcast(maths.round_half_even(abs(x) * 2.0**24) * 2.0**-24, U32)
+    nearest = select(abs(x) < 2.0**-14, subnormal, nearest)
+    return select(maths.isnan(x), x, bitcast(nearest | sign, F32))
 
 
 def indented(lines: Sequence[str]) -> str:

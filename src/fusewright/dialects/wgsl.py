@@ -68,6 +68,7 @@ class WgslPrinter(PortablePrinter):
     }
     BARRIER = "workgroupBarrier();"
     SIGNED_WRAPS = True
+    SKIPS_ROUNDING = True  # NVIDIA's do.
     POINTER_CASTS = False
 
     def prepare(self, function: Function) -> Function:

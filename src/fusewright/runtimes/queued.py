@@ -119,6 +119,7 @@ class QueuedDevice(Device):
     api: str
     failures: tuple[type[Exception], ...]  # What the API's library raises.
     max_allocation: int
+    direct_bytes = 0  # Kernels write an output up to this size straight into its staging memory.
 
     def __init__(self) -> None:
         self._fork_guard = _fork_guard(self.api)
@@ -285,6 +286,14 @@ class QueuedExecutable(Executable):
         self.program, self._device = program, device
         self._inputs, self._outputs = program.indices("input"), program.indices("output")
         self._words, self._states = program.indices("error"), program.indices("state")
+        self._read = {
+            binding.buffer
+            for dispatch in program.dispatches
+            for binding, parameter in zip(
+                dispatch.bindings, dispatch.kernel.parameters, strict=True
+            )
+            if parameter.reads
+        }
         self._barriers = _levels(program.dispatches)
         self._scalars = [pack_scalars(d.kernel, d.scalars) for d in program.dispatches]
         self._memory: dict[int, Allocation] = {}
@@ -383,9 +392,12 @@ class QueuedExecutable(Executable):
             if index not in self._ports:
                 buffer = self.program.buffers[index]
                 self._device.check_size(size := _padded(buffer.nbytes))
-                self._ports[index] = self._device.create_port(size, buffer.role == "input")
+                self._ports[index] = port = self._device.create_port(size, buffer.role == "input")
+                is_direct = buffer.role != "input" and size <= self._device.direct_bytes
+                if is_direct and index not in self._read:
+                    port.memory = port.staging
                 if buffer.role == "error":
-                    self._ports[index].memory.write(np.zeros(size, U8))
+                    port.memory.write(np.zeros(size, U8))
         return [self._ports[index] for index in indices]
 
     def _record(

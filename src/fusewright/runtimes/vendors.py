@@ -35,6 +35,13 @@ def is_software(description: str) -> bool:
     return bool(re.search(_SOFTWARE, description, re.IGNORECASE))
 
 
+def subgroup_size(description: str) -> int:
+    """For an API that does not tell. Other vendors' compilers choose a size for each kernel."""
+    if found := re.search(r"llvmpipe.* (\d+) bits", description):
+        return int(found[1]) // 32
+    return 32 if re.search(r"nvidia|apple", description, re.IGNORECASE) else 0
+
+
 def refine(target: Target, description: str, software: bool, dispatch_us: float) -> Target:
     """The target with its vendor's quirks and rates. `dispatch_us` is the API's own cost."""
     for pattern, quirks in _QUIRKS:

@@ -99,8 +99,7 @@ def _bytes_at(address: int, size: int) -> HostArray:
 class GlesDevice(QueuedDevice):
     api = "gles"
     failures = (LibraryError,)
-    direct_upload_bytes = 0
-    direct_download_bytes = 0
+    direct_bytes = 256 << 10
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -233,8 +232,7 @@ class GlesDevice(QueuedDevice):
         entry("glBufferStorageEXT")(_WRITE, c_ssize_t(size), None, flags)
         address = entry("glMapBufferRange", c_void_p)(_WRITE, c_ssize_t(), c_ssize_t(size), access)
         staging = Allocation(self, self._checked(Names(name)), size)
-        direct = size <= (self.direct_upload_bytes if upload else self.direct_download_bytes)
-        return Port(staging if direct else self.allocate(size), staging, _bytes_at(address, size))
+        return Port(self.allocate(size), staging, _bytes_at(address, size))
 
     def destroy(self, handle: Names) -> None:
         _delete("glDeleteTextures", handle.texture)
@@ -352,7 +350,7 @@ class GlesDevice(QueuedDevice):
         for port in uploads:
             if not is_mapped:
                 calls.append((port.memory.write, (port.view,)))
-            elif port.staging is not port.memory:
+            else:
                 calls += self._copy(port.staging.handle, port.memory.handle, port.memory.size)
         hazards = int(gl.GL_SHADER_STORAGE_BARRIER_BIT)
         if any(kind == "image" for launch in launches for kind, _ in launch.state):

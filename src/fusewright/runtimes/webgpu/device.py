@@ -33,7 +33,7 @@ NULL = ffi.NULL
 Usage = wgpu.BufferUsage
 
 _RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
-_FEATURES = {"shader-f16", "subgroup", "timestamp-query", "mappable-primary-buffers"}
+_FEATURES = {"shader-f16", "subgroup", "timestamp-query"}
 _DIMENSIONS = {"2d": "2d", "2d_array": "2d-array", "3d": "3d"}
 
 
@@ -107,8 +107,6 @@ def _layout_entry(parameter: Parameter) -> dict[str, Any]:
 class WebGpuDevice(QueuedDevice):
     api = "webgpu"
     failures = (wgpu.GPUError,)
-    direct_upload_bytes = 0
-    direct_download_bytes = 0
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -134,7 +132,8 @@ class WebGpuDevice(QueuedDevice):
             max_binding_bytes=min(limits["max-storage-buffer-binding-size"], (1 << 31) - 256),
             offset_alignment=max(limits["min-storage-buffer-offset-alignment"], 64),
             max_grid=limits["max-compute-workgroups-per-dimension"],
-            subgroup_size=self._subgroup_size(adapter),
+            subgroup_size=vendors.subgroup_size(self.description) * ("subgroup" in self._features),
+            packed_dot=True,
             half_type="shader-f16" in self._features,
             texture_limits=(
                 ("2d", (flat, flat, 1)),
@@ -144,13 +143,6 @@ class WebGpuDevice(QueuedDevice):
             max_textures=min(limits["max-storage-textures-per-shader-stage"], 16),
         )
         self.target = vendors.refine(target, self.description, self.is_software, 4.0)
-
-    def _subgroup_size(self, adapter: Any) -> int:
-        info = ffi.new("WGPUAdapterInfo *")
-        lib.wgpuAdapterGetInfo(adapter._internal, info)
-        least, most = info.subgroupMinSize, info.subgroupMaxSize
-        lib.wgpuAdapterInfoFreeMembers(info[0])
-        return int(least) if "subgroup" in self._features and least == most else 0
 
     def enter(self) -> None:
         """wgpu-native aborts the process on a submission to a lost device, so try it first."""
@@ -186,12 +178,9 @@ class WebGpuDevice(QueuedDevice):
 
     def create_port(self, size: int, upload: bool) -> Port:
         usage = Usage.MAP_WRITE | Usage.COPY_SRC if upload else Usage.MAP_READ | Usage.COPY_DST
-        direct = size <= (self.direct_upload_bytes if upload else self.direct_download_bytes)
-        if direct := direct and "mappable-primary-buffers" in self._features:
-            usage |= Usage.STORAGE
         buffer = self._device.create_buffer(size=size, usage=usage)
         staging = Allocation(self, buffer, size)
-        port = MappedPort(staging if direct else self.allocate(size), staging, np.empty(0, U8))
+        port = MappedPort(self.allocate(size), staging, np.empty(0, U8))
         if upload:
             self._request_map(port, lib.WGPUMapMode_Write)
             self._finish_maps([port])
@@ -301,8 +290,8 @@ class WebGpuDevice(QueuedDevice):
         device, queue = self._device._internal, self._queue._internal
         ports = [*uploads, *downloads]
         steps = [(x.pipeline._internal, x.bindings._internal, *x.grid) for x in launches]
-        copies_in = [_copy(p.staging, p.memory) for p in uploads if p.staging is not p.memory]
-        copies_out = [_copy(p.memory, p.staging) for p in downloads if p.staging is not p.memory]
+        copies_in = [_copy(p.staging, p.memory) for p in uploads]
+        copies_out = [_copy(p.memory, p.staging) for p in downloads]
         set_pipeline = lib.wgpuComputePassEncoderSetPipeline
         set_bindings = lib.wgpuComputePassEncoderSetBindGroup
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
