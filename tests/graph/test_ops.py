@@ -1,5 +1,6 @@
 """Operands that do not fit are refused while tracing, before they can become addresses."""
 
+import numpy as np
 import pytest
 
 from fusewright.core.dtypes import BOOL, F32, I32
@@ -32,3 +33,12 @@ MISFITS = {
 def test_misfits_are_refused(name):
     with pytest.raises(ModelError):
         MISFITS[name]()
+
+
+def test_tensors_have_the_methods_of_arrays():
+    def use(x):
+        first, second = x.T.clip(1, 4).sum(axis=1, keepdims=True).squeeze(1)
+        return first * len(x) + second * x.argmax(0).max() - x.mean(1).prod() + x.min()
+
+    array = np.arange(6, dtype=F32).reshape(3, 2)
+    assert np.asarray(use(ops.constant(array))) == pytest.approx(use(array))

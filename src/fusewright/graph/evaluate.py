@@ -62,6 +62,8 @@ def _compute(tensor: Tensor, shape: tuple[int, ...], arrays: Sequence[HostArray]
     match op:
         case p.Constant():
             return op.data
+        case p.Defined():
+            return op.compute(arrays)
         case p.Iota():
             return np.arange(shape[0], dtype=I32)
         case p.Map():

@@ -177,6 +177,14 @@ class Extra(Primitive):
     index: int
 
 
+@dataclass(frozen=True)
+class Defined(Primitive):
+    """A primitive from outside this module, such as a user's kernel. It defines itself."""
+
+    def compute(self, arrays: Sequence[HostArray]) -> HostArray:
+        raise NotImplementedError
+
+
 # Composites are anchors that keep a decomposition, in `graph.ops.composites`.
 
 

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fusewright.core.dtypes import DType, HostArray
 from fusewright.core.errors import Error
 from fusewright.core.extent import Extent, Shape, product
@@ -35,11 +37,11 @@ class NeedsValue(Error):
 
 
 def _operator(name: str, swap: bool = False) -> Callable[..., Tensor]:
-    def method(self: Tensor, *others: Any) -> Tensor:
+    def method(self: Tensor, *others: Any, **options: Any) -> Tensor:
         from fusewright.graph import ops
 
         function: Callable[..., Tensor] = getattr(ops, name)
-        return function(*others, self) if swap else function(self, *others)
+        return function(*others, self) if swap else function(self, *others, **options)
 
     return method
 
@@ -108,7 +110,25 @@ class Tensor:
         whole = len(order) == 1 and isinstance(order[0], Sequence)
         return _operator("transpose")(self, order[0] if whole else order or None)
 
-    astype = _operator("astype")
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no length")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return np.array(self.known(), dtype, copy=copy)
+
+    astype, clip, squeeze = _operator("astype"), _operator("clip"), _operator("squeeze")
+    sum, mean, prod = _operator("sum"), _operator("mean"), _operator("prod")
+    max, argmax = _operator("max"), _operator("argmax")
+    min, argmin = _operator("min"), _operator("argmin")
     __getitem__ = _operator("subscript")
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)

@@ -25,7 +25,7 @@ from fusewright.lang.values import Value, cast, iota, select, splat
 from fusewright.lang.writer import Writer
 
 if TYPE_CHECKING:
-    from fusewright.kernels.stage_plans import Profile
+    from fusewright.kernels.planning.share import Profile
 
 _MOST_CHANNELS = 2048
 _HELD = 96  # Elements in a thread's registers.
