@@ -70,7 +70,10 @@ def compile_graph(
     halves -= {t for t in order if isinstance(t.op, p.Extra)}
     storage = {t: F16 if t in halves else t.dtype for t in fusion.stored}
     context = Context(
-        target, "fp32" if target.is_serial else precision, lambda t: _storage_of(t, fusion, halves)
+        target,
+        "fp32" if target.is_serial else precision,
+        lambda t: _storage_of(t, fusion, halves),
+        is_tuning=choose is not None,
     )
     messages = list(dict.fromkeys(t.op.message for t in order if isinstance(t.op, p.Require)))
     messages += [loop_cap.MESSAGE] if target.max_loop_iterations else []

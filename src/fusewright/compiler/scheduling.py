@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,13 +32,14 @@ def schedule_units(
     """Each unit, the first unit with its signature, and the schedule that was made for that one."""
     chosen: dict[tuple[Any, ...], tuple[Unit, Schedule] | None] = {}
 
-    def best(groups: Sequence[Group]) -> tuple[Unit, Unit, Schedule] | None:
+    def best(groups: Sequence[Group], to_beat: float) -> tuple[Unit, Unit, Schedule] | None:
         unit = Unit(fusion, storage, groups)
         is_crowded = len(unit.reads) + len(unit.writes) > budget
         if len(groups) > 1 and (is_crowded or not is_chain(groups, fusion)):
             return None
         if unit.signature not in chosen:
-            found = sorted(_candidates(unit, context), key=lambda schedule: schedule.microseconds)
+            candidates = _candidates(unit, replace(context, to_beat=to_beat))
+            found = sorted(candidates, key=lambda schedule: schedule.microseconds)
             chosen[unit.signature] = (unit, pick(unit, found)) if found else None
         known = chosen[unit.signature]
         if known is None and len(groups) == 1:
@@ -50,10 +52,11 @@ def schedule_units(
         # The cheapest way to compute each prefix of the path: its time, and its last step.
         prefixes: list[tuple[float, Any]] = [(0.0, None)]
         for end in range(1, len(path) + 1):
-            starts = range(end - 1, max(end - _MAX_STAGES, 0) - 1, -1)
-            options = [(start, step) for start in starts if (step := best(path[start:end]))]
-            times = [(prefixes[start][0] + step[2].microseconds, step) for start, step in options]
-            prefixes.append(min(times, key=lambda option: option[0]))
+            prefixes.append((math.inf, None))
+            for start in range(end - 1, max(end - _MAX_STAGES, 0) - 1, -1):
+                step = best(path[start:end], prefixes[end][0] - prefixes[start][0])
+                if step and (time := prefixes[start][0] + step[2].microseconds) < prefixes[end][0]:
+                    prefixes[end] = (time, step)
         end = len(path)
         while end:
             steps.append(prefixes[end][1])
@@ -73,13 +76,14 @@ def _candidates(unit: Unit, context: Context) -> Iterator[Schedule]:
         itemsize = min(unit.storage[t].itemsize for t in unit.writes)
         yield from elementwise_schedules(first, context, is_dense, itemsize, cost, moved)
         return
+    context = replace(context, moved_bytes=moved)
     around = [_surroundings(unit, position) for position in range(len(unit.groups))]
     layers = [as_layer(g.members[0], near) for g, near in zip(unit.groups, around, strict=True)]
     if layers[0] is not None:
-        yield from chain_schedules([layer for layer in layers if layer], context, moved)
+        yield from chain_schedules(tuple(layer for layer in layers if layer), context)
     if len(layers) == 1:
         for scheduler in SCHEDULERS.get(type(anchor.op), ()):
-            yield from scheduler(anchor, replace(context, around=around[0], moved_bytes=moved))
+            yield from scheduler(anchor, replace(context, around=around[0]))
 
 
 def _surroundings(unit: Unit, position: int) -> Surroundings:

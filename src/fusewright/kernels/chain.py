@@ -2,7 +2,7 @@
 
 A workgroup computes one tile of the last layer, and of each earlier layer what that tile needs,
 halo included. An inverted residual block, a bottleneck or a squeeze-and-excite thus runs without
-its wide tensors ever reaching memory. On a CPU the same tiles stay in cache.
+its wide tensors ever reaching memory.
 """
 
 from __future__ import annotations
@@ -13,11 +13,12 @@ from functools import partial
 
 from fusewright.core.dtypes import register_dtype
 from fusewright.core.extent import product as extent_product
-from fusewright.kernels import parallel_plans, serial_plans
+from fusewright.kernels import serial
 from fusewright.kernels.geometry import ChainPlan, Geometry, tile_dtype, tile_pitch
 from fusewright.kernels.interface import Context, Schedule, Site, Source
 from fusewright.kernels.layers import Layer
 from fusewright.kernels.norm_stage import NormPlan, is_worth_staging, norm
+from fusewright.kernels.planning.chains import plans
 from fusewright.kernels.product import ProductPlan, product, weights_of
 from fusewright.kernels.tiling import Region, Stage
 from fusewright.kernels.window import window
@@ -27,16 +28,17 @@ from fusewright.lang.indexing import Coords, flatten, inside, reshape_coords, un
 from fusewright.lang.values import TRUE, Operand, Value, cast, const, select
 
 
-def chain_schedules(layers: Sequence[Layer], context: Context, moved: int) -> Iterator[Schedule]:
-    """`moved` is the bytes of the tensors that the chain reads and writes."""
-    if any(
-        layer.kind == "norm" and not is_worth_staging(layer, layers, context) for layer in layers
-    ):
+def chain_schedules(layers: tuple[Layer, ...], context: Context) -> Iterator[Schedule]:
+    norms = [layer for layer in layers if layer.kind == "norm"]
+    if not all(is_worth_staging(layer, layers, context) for layer in norms):
         return
-    if len(layers) == 1 or _can_chain(layers):
-        planner = serial_plans if context.target.is_serial else parallel_plans
-        for microseconds, plan in planner.plans(tuple(layers), context, moved):
-            yield Schedule(str(plan), microseconds, partial(build_chain, plan, context))
+    if len(layers) > 1 and not _can_chain(layers):
+        return
+    if context.target.is_serial:
+        yield from serial.schedules(layers, context, context.moved_bytes)
+        return
+    for microseconds, plan in plans(layers, context):
+        yield Schedule(str(plan), microseconds, partial(build_chain, plan, context))
 
 
 def _can_chain(layers: Sequence[Layer]) -> bool:

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import TypeAlias
 
-from fusewright.core.dtypes import DType, register_dtype
+from fusewright.core.dtypes import DType
 from fusewright.core.extent import Extent, Shape, ceil_div, hint, product, same_shape
 from fusewright.kernels.interface import Context
 from fusewright.kernels.layers import Layer
 from fusewright.kernels.norm_stage import NormPlan
 from fusewright.kernels.product import ProductPlan
 from fusewright.kernels.window import WindowPlan
+
+StagePlan: TypeAlias = ProductPlan | WindowPlan | NormPlan
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Geometry:
 class ChainPlan:
     geometry: Geometry
     threads: int
-    stages: tuple[ProductPlan | WindowPlan | NormPlan, ...]
+    stages: tuple[StagePlan, ...]
     prefetch: int = 0
 
     def __str__(self) -> str:
@@ -99,14 +102,13 @@ def box_spaces(layers: Sequence[Layer]) -> tuple[Shape, ...] | None:
 
 def tile_dtype(layer: Layer, context: Context) -> DType:
     """How a stage's result is held for the next one."""
-    dtype = context.storage(layer.result if layer.around.link is None else layer.around.link)
-    return register_dtype(dtype) if context.target.is_serial and dtype.kind == "f" else dtype
+    return context.storage(layer.result if layer.around.link is None else layer.around.link)
 
 
 def tile_pitch(channels: int, dtype: DType, context: Context) -> int:
     """Elements between rows. Two rows' worth of fragments should cover all 32 banks."""
     nbytes = channels * dtype.itemsize
-    if context.target.is_serial or nbytes <= 64:
+    if nbytes <= 64:
         return channels if nbytes < 16 else -(-nbytes // 16) * 16 // dtype.itemsize
     if context.target.atoms:
         return (-(-(nbytes - 64) // 128) * 128 + 64) // dtype.itemsize

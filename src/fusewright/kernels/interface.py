@@ -7,6 +7,7 @@ axis; the access is then as wide as the storage allows. A load that broadcasts m
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
@@ -105,6 +106,8 @@ class Context:
     storage: Callable[[Tensor], DType]
     around: Surroundings = Surroundings()
     moved_bytes: int = 0  # Of the tensors that the group reads and writes, constants aside.
+    to_beat: float = math.inf  # Microseconds. Slower schedules need not be offered.
+    is_tuning: bool = False  # Schedules will be timed, so more are welcome.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ region has fewer tiles than workers, several share one and split k.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -115,16 +115,14 @@ def _sums(
     with k.loop(1 if is_flat else layer.taps, unroll=1) as tap:
         for numbers in batches(k, passes, plan.batch):
             chunks = [number * plan.workers[0] + part for number in numbers]
-            operands: Iterable[tuple[list[list[Value]], Iterable[list[Value]]]] = (
+            # Every load comes before the first product, so that all are in flight at once.
+            operands = [
                 (
                     weights(tap * passes * plan.workers[0] + chunk, lane),
-                    map(partial(left, tap=tap, start=chunk * fragments.chunk), range(plan.down)),
+                    [left(i, tap, chunk * fragments.chunk) for i in range(plan.down)],
                 )
                 for chunk in chunks
-            )
-            # A GPU wants all loads in flight at once; a CPU wants each beside its use.
-            if not k.target.is_serial:
-                operands = [(right, list(rows)) for right, rows in operands]
+            ]
             for right, rows in operands:
                 terms = [[split_terms(atom, b, exact_weights) for b in steps] for steps in right]
                 for row_sums, steps in zip(sums, rows, strict=True):
@@ -152,8 +150,8 @@ def _packed_weights(
     chunks = int(plan.passes(depth)) * plan.workers[0]
     strips = -(-columns // stage.region.channels)
     tiles = -(-stage.region.channels // fragments.columns)
-    # Neighbouring threads of a GPU own neighbouring tiles, and should read neighbouring words.
-    tiles_inside = lanes == 1 and not k.target.is_serial
+    # Neighbouring threads own neighbouring tiles, and should read neighbouring words.
+    tiles_inside = lanes == 1
 
     def pack(data: HostArray) -> HostArray:
         by_column = data.T if isinstance(layer.result.op, p.MatMul) else data

@@ -45,7 +45,7 @@ def combine(parts: Iterable[tuple[Value, int]], constant: int = 0) -> Value:
             if pairs and all(total.get(part) == scale * coefficient for part, scale in pairs):
                 swap = [(term, -coefficient), (multiple, -coefficient), (term.args[0], coefficient)]
                 return combine([*total.items(), *swap], constant)
-    kept = [(term, _wrap(coefficient)) for term, coefficient in total.items() if _wrap(coefficient)]
+    kept = [(term, wrapped) for term, scale in total.items() if (wrapped := _wrap(scale))]
     constant = _wrap(constant)
     if not kept:
         return const(constant, I32)
@@ -104,7 +104,8 @@ def first_lane(index: Value) -> Value | None:
     return start if start.width == 1 else None
 
 
-def simplify(op: str, args: Sequence[Value]) -> Value | None:
+@lru_cache(maxsize=1 << 14)
+def simplify(op: str, *args: Value) -> Value | None:
     a, b = args[0], args[-1]
     match op:
         case "add":
@@ -125,12 +126,12 @@ def simplify(op: str, args: Sequence[Value]) -> Value | None:
             return a
         case "min" | "max" if a.high <= b.low or b.high <= a.low:
             return a if (a.high <= b.low) == (op == "min") else b
-        case "lt" | "le" if a.is_index and b.is_index:
-            return _is_negative(combine(((a, 1), (b, -1)), -1 if op == "le" else 0))
         case "lt" if a.high < b.low or a.low >= b.high:
             return const(a.high < b.low)
         case "le" if a.high <= b.low or a.low > b.high:
             return const(a.high <= b.low)
+        case "lt" | "le" if a.is_index and b.is_index and _gap_fits(a, b):
+            return _is_negative(combine(((a, 1), (b, -1)), -1 if op == "le" else 0))
         case "eq" | "ne" if a is b or a.high < b.low or b.high < a.low:
             return const((a is b) == (op == "eq"))
     return None
@@ -145,6 +146,11 @@ def _multiply(a: Value, b: Value) -> Value | None:
     whole, other = (a, b) if a.op == "sum" else (b, a)
     pairs, constant = terms(whole)
     return combine([*((term * other, scale) for term, scale in pairs), (other, constant)])
+
+
+def _gap_fits(a: Value, b: Value) -> bool:
+    """Indices are taken not to overflow, but a huge constant beside one might."""
+    return all(abs(terms(x)[1]) < 1 << 30 for x in (a, b))
 
 
 def _is_negative(x: Value) -> Value:
@@ -249,6 +255,7 @@ def _factor_out(x: Value, divisor: int) -> tuple[int, Value, Value] | None:
     return None
 
 
+@lru_cache(maxsize=4096)
 def divide(a: Value, b: Value) -> Value:
     """`a // b` for int32 operands that are not negative."""
     if b.op != "const" or b.data == 0:
@@ -265,6 +272,7 @@ def divide(a: Value, b: Value) -> Value:
     return whole + _opaque("div", rest, b)
 
 
+@lru_cache(maxsize=4096)
 def remainder(a: Value, b: Value) -> Value:
     """`a % b` for int32 operands that are not negative."""
     if b.op != "const" or b.data == 0:

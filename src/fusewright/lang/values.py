@@ -24,7 +24,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -70,8 +70,7 @@ class Value:
     scope: Scope
     rank: int  # A structural hash, the same in every process, that orders the terms of a sum.
 
-    def __hash__(self) -> int:
-        return id(self) >> 4
+    __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
         raise KernelError(
@@ -256,8 +255,13 @@ def const(number: Number, dtype: DType | None = None) -> Value:
             return node("const", dtype, 1, data=float(dtype.type(number)))
     if dtype.kind == "b":
         return node("const", dtype, 1, data=bool(number))
+    return _integer(int(number), dtype)
+
+
+@lru_cache(maxsize=4096)
+def _integer(number: int, dtype: DType) -> Value:
     least, most = INTEGER_RANGES[dtype]
-    wrapped = (int(number) - least) % (most - least + 1) + least
+    wrapped = (number - least) % (most - least + 1) + least
     return node("const", dtype, 1, data=wrapped, bounds=(wrapped, wrapped))
 
 
@@ -306,10 +310,17 @@ def apply(op: str, *operands: Operand) -> Value:
     """An operation of `semantics.FUNCTIONS`, simplified."""
     if op == "select":
         return select(*operands)
+    if len(operands) == 2:  # Index arithmetic is most of tracing, so it takes a short cut.
+        a, b = operands
+        if type(a) is Value and a.dtype is I32:
+            b = _integer(b, I32) if type(b) is int else b
+            if type(b) is Value and b.dtype is I32:
+                if (simpler := affine.simplify(op, a, b)) is not None:
+                    return simpler
     args = unify(*operands)
     dtype = args[0].dtype
     result = BOOL if op in semantics.PREDICATES else dtype
-    if dtype == I32 and (simpler := affine.simplify(op, args)) is not None:
+    if dtype == I32 and (simpler := affine.simplify(op, *args)) is not None:
         return simpler
     if all(arg.op == "const" for arg in args):
         with np.errstate(all="ignore"):
