@@ -1,0 +1,1 @@
+"""Shader text, in the `$...$` or the `args.` language, as kernel IR."""

@@ -1,0 +1,1 @@
+"""The parts of `fw.Shader`, `fw.kernel` and `fw.fuse`."""
