@@ -18,6 +18,7 @@ from fusewright.selftest import require_working
 # Fastest first, where one card offers several. Metal has not run on Apple's hardware, and is
 # taken only by name.
 _GPU_APIS = ("webgpu",) if sys.platform == "darwin" else ("cuda", "opencl", "gles", "webgpu")
+_GPU_NODES = ("dri", "dxg", "galcore", "kfd", "kgsl", "mali", "nvgpu", "nvhost", "nvidia", "pvr")
 _SLOWEST_GPU = 5e4  # Operations a microsecond. A Raspberry Pi's GPU is slower than its CPU.
 
 
@@ -72,9 +73,14 @@ def choose_device(name: str | Device | None = "auto", small: bool = False) -> De
     return device
 
 
+def may_have_gpu() -> bool:
+    """Starting drivers to find only a software renderer takes a second, so Linux is asked."""
+    return sys.platform != "linux" or any(n.startswith(_GPU_NODES) for n in os.listdir("/dev"))
+
+
 @cache
 def _first_hardware(apis: tuple[str, ...]) -> str:
-    for api in apis:
+    for api in apis if may_have_gpu() else ("cpu",):
         with suppress(DeviceError):
             device = open_device(api)
             outruns_cpu = device.target.rates.flops_per_us >= _SLOWEST_GPU

@@ -48,6 +48,11 @@ def identify(data: bytes, name: str) -> Literal["tflite", "onnx"]:
     raise ModelError(f"{name} is neither a .tflite nor an .onnx model; it may be damaged")
 
 
+def has_external_data(onnx: bytes) -> bool:
+    """Looks for protobuf's spelling of the key that points a tensor at another file."""
+    return b"\n\x08location" in onnx
+
+
 def _archive(data: bytes) -> str:
     import zipfile
 

@@ -16,16 +16,14 @@ from fusewright.core import cache, serial
 from fusewright.core.errors import ModelError
 from fusewright.core.specs import TensorSpec
 from fusewright.execution.compiled import code_version
-from fusewright.formats import identify
+from fusewright.formats import has_external_data, identify
+from fusewright.hub import download
 from fusewright.model import Model, Source
 
 if TYPE_CHECKING:
     from fusewright.graph.network import Network
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
-
-# How protobuf spells the key that points an ONNX tensor at another file.
-_EXTERNAL_DATA = b"\n\x08location"
 
 
 def load(
@@ -51,7 +49,7 @@ def load(
     data, path = read_source(source)
     kind = identify(data, str(path or "the data"))
     # The key would have to cover files and functions that only reading the model reveals.
-    scattered = kind == "onnx" and _EXTERNAL_DATA in data
+    scattered = kind == "onnx" and has_external_data(data)
     key = None if scattered or custom_ops else content_key(data)
     origin = path.absolute() if path and scattered else data
 
@@ -94,22 +92,13 @@ def read_source(source: ModelSource) -> tuple[bytes, Path | None]:
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """A local path. "hf://owner/repo/file", with an optional "repo@revision", is downloaded."""
+    """A local path. A model on Hugging Face is downloaded first."""
     text = os.fspath(source)
     if text.startswith(("http://", "https://")):
         raise ModelError(f"{text} is a URL: download the file, or name it as hf://owner/repo/file")
     if not text.startswith("hf://"):
-        return Path(text).expanduser()
-    parts = text.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f"{text} must have the form hf://owner/repo/file")
-    from huggingface_hub import hf_hub_download
-
-    repo, _, revision = parts[1].partition("@")
-    try:
-        return Path(hf_hub_download(f"{parts[0]}/{repo}", parts[2], revision=revision or None))
-    except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        raise ModelError(f"cannot fetch {text}: {error}") from error
+        return Path(os.path.expanduser(text))
+    return download(text)
 
 
 @dataclass(frozen=True)

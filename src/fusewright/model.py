@@ -14,7 +14,7 @@ from fusewright.core import cache
 from fusewright.core.dtypes import F32, HostArray
 from fusewright.core.errors import Error, InputError
 from fusewright.core.specs import TensorSpec
-from fusewright.discovery import choose_device
+from fusewright.discovery import choose_device, may_have_gpu
 from fusewright.execution.checks import checked_inputs, checked_outputs, in_order
 from fusewright.execution.compiled import Compiled
 from fusewright.execution.engine import Engine, Step, Value
@@ -94,8 +94,12 @@ class Model:
         self._key = key
         name = device.name if isinstance(device, Device) else device
         self._options: dict[str, Any] = {
-            "device": name, "precision": precision, "threads": threads, "tune": tune, "storage": storage
-        }  # fmt: skip
+            "device": name,
+            "precision": precision,
+            "threads": threads,
+            "tune": tune,
+            "storage": storage,
+        }
         self._shortcuts: dict[Any, Callable[[Sequence[Any], Any], list[Any] | None]] = {}
         self._running: tuple[Engine, Stage] | None = None
         self._closed = False
@@ -122,18 +126,21 @@ class Model:
 
     def run(self, inputs: Sequence[Any], out: Any = None) -> list[Any]:
         """The outputs in order. They are on the device if any input is, or if `out` is given."""
-        try:
-            key = tuple([(type(x), x.shape, x.dtype) for x in inputs])
-        except AttributeError:
-            key = None
         with self.state.lock:
-            known = self._shortcuts.get(key)
+            try:
+                known = self._shortcuts.get(tuple([(type(x), x.shape, x.dtype) for x in inputs]))
+            except (AttributeError, TypeError):  # They are not arrays yet.
+                known = None
             if known and (results := known(inputs, out)) is not None:
                 return results
-            return self._run_checked(inputs, out, key)
+            return self._run_checked(inputs, out)
 
-    def _run_checked(self, inputs: Sequence[Any], out: Any, key: Any) -> list[Any]:
+    def _run_checked(self, inputs: Sequence[Any], out: Any) -> list[Any]:
         values = checked_inputs(self.inputs, inputs)
+        key = tuple([(type(x), x.shape, x.dtype) for x in values])
+        known = self._shortcuts.get(key)
+        if known and (results := known(values, out)) is not None:
+            return results
         engine, stage = self._start(values)
         device = engine.options.device
         targets = [] if out is None else checked_outputs(self.outputs, out, inputs, device.name)
@@ -148,8 +155,7 @@ class Model:
                 _delivered(result, target, device)
                 for result, target in zip(results, targets or [None] * len(results), strict=True)
             ]
-        as_given = all(value is given for value, given in zip(values, inputs, strict=True))
-        if as_given and (made := shortcut(trail[0], values, stage.pins, device, self._names)):
+        if made := shortcut(trail[0], values, stage.pins, device, self._names):
             self._shortcuts[key] = made
         return results
 
@@ -272,7 +278,7 @@ class Model:
         for spec in self.inputs:
             if spec.static_shape is None:
                 raise InputError(f"input '{spec.name}' is {spec.describe()}: pass an example array")
-        return [np.zeros(spec.static_shape or (), spec.dtype) for spec in self.inputs]
+        return [np.broadcast_to(np.zeros((), s.dtype), s.static_shape or ()) for s in self.inputs]
 
     def _start(self, values: Sequence[Value]) -> tuple[Engine, Stage]:
         if self._closed:
@@ -305,6 +311,9 @@ class Model:
         """Choose for "auto": where the inputs are, or else by how much work they make."""
         if resident := [value.runtime for value in values if isinstance(value, Array)]:
             self.state.settle(resident[0])
+            return
+        if not may_have_gpu():
+            self.state.settle(choose_device("auto"))
             return
         key = self._key and cache.key(self._key, "small", repr([value.shape for value in values]))
         small = cache.read(key) if key else None

@@ -54,7 +54,7 @@ class Tuner:
 
         def choose(choice: Choice) -> Schedule:
             keys.append(choice.key)
-            log.info("Tuning group %d: %s", len(keys), ", ".join(choice.operators[:3]))
+            log.info("group %d, %s", len(keys), ", ".join(choice.operators[:3]))
             name, microseconds = self._remembered(
                 [choice.key, repr(hints)], lambda: self._race(choice, hints)
             )
@@ -64,7 +64,7 @@ class Tuner:
         target = self._target
         tuned = compile_graph(graph, target, self._precision, fixed=fixed, choose=choose)
         default = compile_graph(graph, target, self._precision, fixed=fixed)
-        log.info("Checking the tuned program")
+        log.info("checking the tuned program")
         wins = self._remembered(
             ["whole", *keys, repr(hints)],
             lambda: self._wins(tuned.bind(hints), default.bind(hints)),

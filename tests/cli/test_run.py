@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +104,7 @@ LABEL_FILES = [
     '1,cat\n2,"dog, small"\n3,möwe',
     "{0: 'cat',\n 1: 'dog, small',\n 2: 'möwe'}",
     'index,mid,display_name\n0,/m/1,cat\n1,/m/2,"dog, small"\n2,/m/3,möwe',
+    'My classes\n\nsep=,\nid,name\n0.0,cat\n1.0,"dog,\nsmall"\n2.0,möwe',
     "Label;ID\nmöwe;2\ncat;0\ndog, small;1\n;",
     '["cat", "dog, small", "möwe"]',
     '{"id2label": {"1": "dog, small", "0": "cat", "2": "möwe"}, "layers": 2}',
@@ -123,6 +126,21 @@ def test_labels_stay_text_and_must_fit():
     assert said.out.rstrip().endswith(f"[red]\\x1b[2J{dense_reference(x).argmax()}")
     Path("labels.txt").write_text("\n".join(names[:4]))
     assert "has 4 labels" in run("dense.onnx", "--labels", "labels.txt", status=2).err
+
+
+def test_a_label_outside_the_locale():
+    Path("labels.txt").write_text("möwe\n" * 5, "utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "fusewright.cli",
+        "run",
+        "dense.onnx",
+        "--labels",
+        "labels.txt",
+    ]
+    settings = os.environ | {"PYTHONIOENCODING": "ascii", "FUSEWRIGHT_DEVICE": "numpy"}
+    assert rb"m\xf6we" in subprocess.check_output(command, env=settings)
 
 
 def test_a_folder_with_a_bad_file():

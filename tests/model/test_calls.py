@@ -212,8 +212,25 @@ def test_memory_levels_off(cpu):
         tracemalloc.stop()
 
 
+def test_other_shapes_give_way_when_memory_is_short(cpu, monkeypatch):
+    model, loaded = fw.Model(doubler(), cpu), []
+    load = type(model.runtime).load
+
+    def load_one_at_most(device, program, state):
+        if any(step.executable for step in model._running[0]._steps.values()):
+            raise fw.DeviceError("out of memory")
+        loaded.append(program)
+        return load(device, program, state)
+
+    monkeypatch.setattr(type(model.runtime), "load", load_one_at_most)
+    for rows in (2, 3, 2):
+        assert_array_equal(model(np.ones((rows, 4), np.float32))["y"], 2)
+    assert len(loaded) == 3
+
+
 def test_auto_keeps_small_models_on_the_cpu(cpu, monkeypatch):
     monkeypatch.delenv("FUSEWRIGHT_DEVICE", raising=False)
+    monkeypatch.setattr("fusewright.model.may_have_gpu", lambda: True)
     monkeypatch.setattr(
         discovery, "_first_hardware", lambda apis: cpu if apis[0] == "cpu" else "numpy"
     )

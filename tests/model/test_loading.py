@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -77,6 +78,20 @@ def test_hugging_face_names(tmp_path, monkeypatch):
     )
     assert fw.load("hf://owner/repo@v2/onnx/model.onnx", "numpy").inputs[0].name == "x"
     assert asked == [("owner/repo", "onnx/model.onnx", "v2")]
+
+
+def test_external_data_comes_from_the_hub_too(tmp_path, monkeypatch):
+    (remote := tmp_path / "remote" / "onnx").mkdir(parents=True)
+    proto = onnx.load_from_string(dense())
+    onnx.save(proto, remote / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+
+    def download(repo, name, revision, local_dir=tmp_path / "links"):
+        (local_dir / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(remote.parent / name, local_dir / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: tmp_path / "assets")
+    check_dense("hf://owner/repo/onnx/m.onnx", "numpy")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -36,8 +37,13 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 2 for bad input, and with 1 where `check` finds a mismatch."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Labels outside the locale's alphabet.
     try:
         app(arguments, prog_name="fusewright")
     except fusewright.Error as error:
         note(f"error: {error}", "red")
+        sys.exit(2)
+    except MemoryError as error:
+        note(f"error: out of memory: {error}", "red")
         sys.exit(2)

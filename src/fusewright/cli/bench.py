@@ -78,7 +78,9 @@ def bench(
         gap = max(map(relative_error, map(np.asarray, first), firsts[0]), default=0.0)
         row["difference"] = gap if np.isfinite(gap) else None
     if as_json:
-        print(json.dumps({"model": model, "precision": precision, "results": rows}, indent=2))
+        print(
+            json.dumps({"model": model, "precision": loaded.precision, "results": rows}, indent=2)
+        )
     else:
         _print(rows)
 

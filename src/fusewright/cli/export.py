@@ -39,8 +39,6 @@ def export(
     ] = None,
 ) -> None:
     """Write kernel sources, packed weights and a JSON plan for an app to embed. Needs no GPU."""
-    if bare := [word for word in values or () if "=" not in word]:
-        raise InputError(f"'{bare[0]}' must have the form NAME=VALUE")
     header, compiled = compile_for(target, ModelFile.named(model), precision, values, shape)
     write_export(output, header, compiled)
     assert compiled.program is not None
@@ -58,6 +56,8 @@ def compile_for(
 ) -> tuple[Header, Compiled]:
     if file.path.is_dir():
         raise InputError(f"{file.path} is a folder: compiling for a target needs the model file")
+    if bare := [word for word in values or () if "=" not in word]:
+        raise InputError(f"with a target, an input can only be fixed, as NAME=VALUE: not {bare[0]}")
     model = file.load("numpy", precision)
     words = shape_words(shapes or (), model.inputs)
     symbols: dict[str, Extent] = {}
@@ -65,12 +65,10 @@ def compile_for(
     def extent(word: str) -> Extent:
         if word.isdecimal():
             return int(word)
-        if not (match := re.fullmatch(r"([A-Za-z]\w{0,30})(?::([1-9]\d*))?", word, re.ASCII)):
+        if not (match := re.fullmatch(r"([A-Za-z][A-Za-z0-9]*)(?::([1-9]\d*))?", word, re.ASCII)):
             raise InputError(f"'{word}' in --shape is not a number, a name, or name:typical")
         # Kernels use the symbol as an identifier, which must not be a language's keyword.
-        made = symbol(
-            f"n_{match[1].replace('_', '')}{len(symbols)}", int(match[2] or _TYPICAL_EXTENT)
-        )
+        made = symbol(f"n_{match[1]}", int(match[2] or _TYPICAL_EXTENT))
         return symbols.setdefault(match[1], made)
 
     parsed = {name: tuple(map(extent, parts)) for name, parts in words.items()}

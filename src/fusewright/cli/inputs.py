@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -101,7 +102,7 @@ class Inputs:
         self._is_random = True
         pairs = [split_named(word, model.inputs) for word in words or ()]
         for name, text in sorted(pairs, key=lambda pair: pair[0] is None):
-            path = Path(text).expanduser()
+            path = Path(os.path.expanduser(text))
             if name and not path.exists() and (number := _number(text)) is not None:
                 self._add(self.given, name, _filled(self._specs[name], number), text)
                 continue

@@ -5,11 +5,13 @@ from __future__ import annotations
 import csv
 import json
 import re
+from itertools import product
 from typing import Any
 
 from fusewright.core.errors import InputError
 
 _NUMBERED = re.compile(r"""\{?(\d+)(?:\s*[:,;]\s*|\s+)(['"]?)(.+?)\2[,}]?""")
+_TITLE_LINES = 8  # That may come before a table's header.
 _NAME_COLUMNS = ("display_name", "label", "name", "class_name", "class", "category")
 _INDEX_COLUMNS = ("index", "id", "class_id", "idx")
 
@@ -41,16 +43,20 @@ def _from_json(document: Any) -> dict[int, str]:
 
 
 def _from_table(lines: list[str]) -> dict[int, str] | None:
-    for delimiter in ",;\t":
-        header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        columns = [column.strip().lower().replace(" ", "_") for column in header]
+    for start, delimiter in product(range(min(len(lines), _TITLE_LINES)), ",;\t"):
+        reader = csv.reader(
+            (f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True
+        )
+        columns = [column.strip().lower().replace(" ", "_") for column in next(reader)]
         label = next((columns.index(n) for n in _NAME_COLUMNS if n in columns), None)
         index = next((columns.index(n) for n in _INDEX_COLUMNS if n in columns), None)
-        if len(columns) > 1 and label is not None:
-            filled = [row for row in rows if any(map(str.strip, row))]
+        if label is not None and (index is not None or (start == 0 and len(columns) > 1)):
+            rows = (row for row in reader if any(map(str.strip, row)))
             return {
-                (number if index is None else int(row[index])): row[label].strip()
-                for number, row in enumerate(filled)
+                (n if index is None else int(row[index].strip().removesuffix(".0"))): " ".join(
+                    row[label].split()
+                )
+                for n, row in enumerate(rows)
             }
     return None
 

@@ -247,7 +247,8 @@ def _writing(
             def add_arrays(name: str, outputs: Outputs) -> None:
                 for key, array in outputs.items():
                     member = f"{name}/{key}.npy" if many else f"{key}.npy"
-                    safe = member.encode(errors="backslashreplace").decode()
+                    # The model chooses the key, and the archive may be unpacked.
+                    safe = member.replace("../", "__/").encode(errors="backslashreplace").decode()
                     with archive.open(safe, "w", force_zip64=True) as file:
                         np.save(file, array)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,8 @@ from fusewright.kernels.interface import Precision
 
 if TYPE_CHECKING:
     from fusewright.tuning import Tuner
+
+log = logging.getLogger("fusewright")
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,13 @@ def compile_traced(
 
     if not traced.segment.graph.results:
         return traced.outline
+    log.info("fusing operators and writing kernels")
     with recording_guards() as recorded:
         graph = optimize(traced.segment.graph)
         if tuner:
             program = tuner.compile(graph, traced.outline.hints, fixed)
         else:
             program = compile_graph(graph, target, precision, fixed=fixed)
+    log.info("building %d kernels", len(program.kernels))
     guards: dict[str, Guard] = {repr(g): g for g in (*traced.outline.guards, *recorded.values())}
     return replace(traced.outline, program=program, guards=tuple(guards.values()))

@@ -7,7 +7,6 @@ starts, and an export is the same thing laid out as files.
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache as memoized
@@ -115,10 +114,5 @@ def restore(key: str) -> tuple[Compiled, bool] | None:
 @memoized
 def code_version() -> str:
     """Changes with Fusewright's own source, also in a checkout whose version number stays."""
-    stamps = [fusewright.__version__, np.__version__]
-    for folder, _, names in os.walk(Path(fusewright.__file__).parent):
-        for name in names:
-            if name.endswith(".py"):
-                status = os.stat(os.path.join(folder, name))
-                stamps.append(f"{name} {status.st_size} {status.st_mtime_ns}")
-    return cache.key("\n".join(sorted(stamps)))
+    sources = sorted(Path(fusewright.__file__).parent.rglob("*.py"))
+    return cache.key(fusewright.__version__, np.__version__, *map(Path.read_bytes, sources))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import closing
+from math import inf
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from fusewright.arrays import Array, to_device
 from fusewright.core.dtypes import HostArray
-from fusewright.core.errors import ModelError
+from fusewright.core.errors import DeviceError, ModelError
+from fusewright.core.program import Program
 from fusewright.execution.host import NUMPY, Evaluation
 from fusewright.execution.stages import Options, Stage, Variant
 from fusewright.execution.state import State
@@ -73,9 +76,9 @@ class Engine:
         step = self._steps.get(key := self._key(stage, values))
         if step is None:
             variant, extents = stage.variant_for(values)
-            step = self._steps[key := self._key(stage, values)] = Step(
-                variant, extents, general=bool(extents)
-            )
+            key = self._key(stage, values)  # The stage may have pinned more values.
+            step = self._steps[key] = Step(variant, extents, general=bool(extents))
+            self._evict(MAX_STEPS + 1, inf)  # The last goes once this one holds the weights.
         self._steps.move_to_end(key)
         if step.general:
             step.heat += 10 if self._latest.get(stage) is step else 1
@@ -84,8 +87,8 @@ class Engine:
                 general = step
                 variant = stage.specialise(step.variant, step.extents, values)
                 step = self._steps[key] = Step(variant, step.extents, general=False)
-                self.load(step)  # Before the other closes, so that the weights stay on the device.
-                general.close()
+                with closing(general):  # Afterwards, so that the weights stay on the device.
+                    self.load(step)
         if self.trail is not None and step not in self.trail:
             self.trail.append(step)
         return step
@@ -97,24 +100,28 @@ class Engine:
 
     def load(self, step: Step) -> Executable | None:
         if step.executable is None and step.program:
-            device, segment = self.options.device, step.variant.segment
-            if device is NUMPY and segment:
-                memories = {name: self._state.memory(name) for name in segment.graph.state}
-                step.executable = Evaluation(segment.graph, memories)
-            else:
-                names = [b.name for b in step.program.buffers if b.role == "state"]
-                step.executable = device.load(
-                    step.program, {name: self._state.memory(name) for name in names}
-                )
-        if len(self._steps) > 1:
-            self._evict(step)
+            try:
+                step.executable = self._record(step.program, step.variant)
+            except DeviceError:
+                if not any(other.executable for other in self._steps.values()):
+                    raise
+                self._evict(1, 0)  # Other shapes may hold the memory that this one lacks.
+                step.executable = self._record(step.program, step.variant)
+            self._evict(MAX_STEPS, MAX_WORKING_BYTES + step.working_bytes)
         return step.executable
 
-    def _evict(self, keep: Step) -> None:
-        """Close the least recently used steps."""
+    def _record(self, program: Program, variant: Variant) -> Executable:
+        if self.options.device is NUMPY and variant.segment:
+            graph = variant.segment.graph
+            return Evaluation(graph, {name: self._state.memory(name) for name in graph.state})
+        names = [buffer.name for buffer in program.buffers if buffer.role == "state"]
+        return self.options.device.load(program, {name: self._state.memory(name) for name in names})
+
+    def _evict(self, count: int, nbytes: float) -> None:
+        """Close the least recently used steps, until no more than this much is left."""
         working = sum(step.working_bytes for step in self._steps.values())
         for key, step in list(self._steps.items())[:-1]:
-            if len(self._steps) <= MAX_STEPS and working <= MAX_WORKING_BYTES + keep.working_bytes:
+            if len(self._steps) <= count and working <= nbytes:
                 break
             self._shortcuts.clear()
             self._latest.clear()

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 CONSTANT_SHAPES = 2
 MAX_SYMBOLIC_TRIES = 12
 # Past this many different contents, an operator that needs them becomes a host step.
-MAX_PINNED_VALUES = 32
+MAX_PINNED_VALUES = 10
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Stage:
             try:
                 return self._choose(history, signature, pinned)
             except NeedsPins as need:
-                self.pins = tuple(sorted({*self.pins, *need.indices}))
+                self.pins, self._histories = tuple(sorted({*self.pins, *need.indices})), {}
                 if self._key:
                     cache.write(cache.key(self._key, "pins"), json.dumps(self.pins).encode())
 
@@ -121,9 +121,6 @@ class Stage:
             return variant
         fixed = self._build(variant.compiled.signature, self._pinned(values), fixed=extents)
         assert fixed is not None
-        same_route = (fixed.compiled.feeds, fixed.compiled.picks)
-        if same_route != (variant.compiled.feeds, variant.compiled.picks):
-            return variant  # More values have been pinned since it was traced.
         return replace(variant, compiled=fixed.compiled)
 
     def _pinned(self, values: Sequence[Any]) -> dict[int, HostArray]:
