@@ -109,15 +109,21 @@ class Helpers:
             return name
         is_load, bits = op == "load", 8 * data.nbytes
         variants: list[Variant] = []
-        if data.nbytes >= 16 and 16 <= mask.nbytes <= 64:
+        if 16 <= mask.nbytes <= 64:
             kind = {1: "char", 2: "short", 4: "int", 8: "long long"}[size]
             unit = {1: "qi", 2: "hi", 4: "si", 8: "di"}[size]
+            is_partial = bits < 128  # It lies in the low end of a register.
             call = (
-                f"__builtin_ia32_{op}dqu{unit}{bits}_mask((void *)p, (lanes)a, "
-                f"__builtin_ia32_cvtd2mask{8 * mask.nbytes}(mask));"
+                f"__builtin_ia32_{op}dqu{unit}{max(bits, 128)}_mask((void *)p,\n"
+                f"    (lanes){f'(u64x2){{(uint{bits}_t)a}}' if is_partial else 'a'}, "
+                f"__builtin_ia32_cvtd2mask{8 * mask.nbytes}(mask))"
             )
-            lanes = f"typedef {kind} lanes __attribute__((vector_size({data.nbytes})));\n"
-            variants.append((_AVX512, lanes + (f"return ({data})" if is_load else "") + call))
+            if is_load:
+                call = f"return ({data})" + (
+                    f"((u{bits}x{128 // bits}){call})[0]" if is_partial else call
+                )
+            lanes = f"typedef {kind} lanes __attribute__((vector_size({max(data.nbytes, 16)})));"
+            variants.append((_AVX512, f"{lanes}\n{call};"))
         if size == 4 and data.nbytes in (16, 32):
             builtin = f"__builtin_ia32_mask{op}d{'256' if bits == 256 else ''}((void *)p, mask"
             load = f"return ({data})({builtin}) | (~mask & ({mask})a));"
@@ -130,7 +136,8 @@ class Helpers:
         every = " & ".join(f"(({pairs})mask)[{n}]" for n in range(pairs.lanes))
         plain = (
             f"if (({every if data.lanes > 2 else 'mask[0] & mask[1]'}) == -1) {moves[0]};\n"
-            f"else for (int i = 0; i < {data.lanes}; i++) if (mask[i]) {moves[1]};"
+            f'else _Pragma("GCC unroll {data.lanes if data.lanes <= 4 else 1}")\n'
+            f"    for (int i = 0; i < {data.lanes}; i++) if (mask[i]) {moves[1]};"
         )
         variants.append(("", plain + "\nreturn a;" * is_load))
         pointer = f"{'const ' * is_load}{SCALARS[data.dtype]} *p"

@@ -19,7 +19,10 @@ from fusewright.kernels.layers import Layer, staging
 from fusewright.kernels.serial.chain import build
 from fusewright.kernels.serial.costs import describe, estimate
 from fusewright.kernels.serial.dense import arithmetic
+from fusewright.kernels.serial.elementwise import elementwise_schedules
 from fusewright.kernels.serial.layout import Chain, Layout
+
+__all__ = ["elementwise_schedules", "schedules"]
 
 _CANDIDATES = 8
 
@@ -40,6 +43,7 @@ def schedules(layers: tuple[Layer, ...], context: Context, moved: int) -> Iterat
             f"{layer.kind} {step}" for layer, step in zip(layout.chain.layers, steps, strict=True)
         )
         name = f"tile {tile} in {layout.pieces}, {layout.strip} vectors: {'; '.join(stages)}"
+        name += " by dots" * layout.chain.by_dots
         yield Schedule(name, microseconds, partial(build, layout, steps))
 
 
@@ -55,13 +59,20 @@ def _chains(layers: tuple[Layer, ...], target: Target) -> Iterator[Chain]:
         hint(layer.depth) % n for layer, n in zip(layers[1:], depths[1:], strict=True)
     ):
         return
-    if depths[0] == 1:
-        yield Chain(layers, spaces, target)
+    variants = [(layers, spaces)] * (depths[0] == 1)
     gains = depths[0] > 1 or first.around.prologue_cost or (first.kind == "dense" and first.window)
     if gains and isinstance(first.x.shape[-1], int) and (first.kind == "dense" or first.can_chain):
         copy = replace(staging(first), window=first.window, fill=first.fill)
         space = first.x.shape[:-1] if first.window else spaces[0]
-        yield Chain((copy, *layers), (space, *spaces), target)
+        variants.append(((copy, *layers), (space, *spaces)))
+    last = layers[-1]
+    is_narrow = (
+        last.kind == "dense" and last.can_chain and hint(last.channels) <= target.vector_bytes // 8
+    )
+    for stages, extents in variants:
+        yield Chain(stages, extents, target)
+        if is_narrow and (last.window is None or (len(stages) == 2 and stages[0].kind == "copy")):
+            yield Chain(stages, extents, target, by_dots=True)
 
 
 def _layouts(chain: Chain) -> Iterator[Layout]:

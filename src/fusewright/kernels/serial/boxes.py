@@ -54,6 +54,15 @@ class Size:
         return Size(least if self.least else 0, most, False)
 
 
+def tile_counts(space: Shape, pieces: Sequence[int]) -> list[Extent]:
+    return [
+        ceil_div(extent, Size.of_tile(extent, count).most)
+        if isinstance(extent, Symbolic)
+        else count
+        for extent, count in zip(space, pieces, strict=True)
+    ]
+
+
 def run_axis(sizes: Sequence[Size], may_wrap: bool) -> int:
     """Runs follow this axis and those after it, which they can cross if the box spans them."""
     axis = len(sizes) - 1
@@ -152,20 +161,18 @@ class Channels:
 
     count: Extent
     width: int
+    is_masked: bool
 
     @staticmethod
     def of(count: Extent, lanes: int) -> Channels:
         fewest = lanes if isinstance(count, Symbolic) else 1 << (count - 1).bit_length()
         fewest = 4 if fewest == 2 else fewest  # No register holds just two words.
-        return Channels(count, min(lanes, fewest))
+        width = min(lanes, fewest)
+        return Channels(count, width, isinstance(count, Symbolic) or count < width)
 
     @property
     def vectors(self) -> Extent:
         return ceil_div(self.count, self.width)
-
-    @property
-    def is_masked(self) -> bool:
-        return isinstance(self.count, Symbolic) or self.count < self.width
 
     def lanes(self, vector: Value) -> tuple[Value, Value]:
         """A vector's channels, and which of them exist."""

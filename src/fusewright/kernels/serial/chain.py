@@ -12,6 +12,7 @@ from fusewright.kernels.layers import Layer
 from fusewright.kernels.serial.boxes import Box, Strip
 from fusewright.kernels.serial.channelwise import centring, channelwise
 from fusewright.kernels.serial.dense import dense
+from fusewright.kernels.serial.dots import dots
 from fusewright.kernels.serial.layout import Layout
 from fusewright.kernels.serial.stages import Input, Stage, Step, Stored, Tile, copy, shifted
 from fusewright.lang.indexing import Coords, flatten, reshape_coords, unflatten
@@ -42,6 +43,8 @@ def build(layout: Layout, steps: Sequence[Step], site: Site) -> None:
         stage = Stage(k, layer, steps[n], box, strip, held, emit)
         if layer.kind == "copy":
             copy(stage)
+        elif chain.by_dots and tile is None:
+            dots(stage, site)
         else:
             (dense if layer.kind == "dense" else channelwise)(stage, site)
         held = tile or held

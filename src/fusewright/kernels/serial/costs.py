@@ -10,6 +10,7 @@ from fusewright.core.extent import hint
 from fusewright.kernels.serial.boxes import run_axis
 from fusewright.kernels.serial.channelwise import UNROLLED_TAPS
 from fusewright.kernels.serial.dense import arithmetic
+from fusewright.kernels.serial.dots import line_of
 from fusewright.kernels.serial.layout import Chain, Layout
 from fusewright.kernels.serial.stages import Step, may_wrap
 
@@ -38,6 +39,7 @@ class Work:
     prologue: int
     epilogue: int
     needs_panel: bool
+    outputs: int  # Of a `dots` stage, whose steps are whole vectors.
 
 
 def describe(chain: Chain, n: int) -> Work:
@@ -53,13 +55,19 @@ def describe(chain: Chain, n: int) -> Work:
             -(-hint(layer.depth) // how.depth),
             width * how.depth * how.weights.itemsize,
         )
+    rows, outputs = layer.taps // taps if window else 1, 0
+    if chain.by_dots and n + 1 == len(chain.layers):
+        pitch = -(-hint(layer.depth) // how.depth) * how.depth
+        joined, _ = line_of(hint(layer.depth), taps, dilation, pitch if pitch % 64 else None)
+        lanes, outputs = chain.target.vector_bytes // 4, hint(layer.channels)
+        taps, steps, weight_bytes = taps // joined, -(-steps * joined // lanes), 4 * lanes * outputs
     is_padded = n > 0 and chain.layers[n - 1].kind == "copy"
     return Work(
-        layer.kind, chain.target.vector_registers, layer.taps // taps if window else 1, taps, stride,
+        layer.kind, chain.target.vector_registers, rows, taps, stride,
         dilation, steps, window is not None and hint(window.before[-1]) > 0 and not is_padded,
         weight_bytes, layer.around.prologue_cost * (n == 0),
         layer.around.epilogue_cost + layer.around.epilogue_loads // 2,
-        layer.kind == "dense" and not layer.has_packed_weights,
+        layer.kind == "dense" and not layer.has_packed_weights, outputs,
     )  # fmt: skip
 
 
@@ -68,6 +76,11 @@ def _tile_cycles(work: Work, run: int, across: int) -> float:
     finish = sums * (1 + 0.4 * work.epilogue) + 10
     if work.kind == "copy":
         return sums * (1.5 + 0.5 * work.prologue) + 2
+    if work.outputs:
+        step = (
+            max(run * work.outputs / 2, run + work.outputs / 2, _LATENCY) + work.prologue * run / 2
+        )
+        return work.rows * work.taps * (work.steps * step + 2) + 4 * run * work.outputs + finish
     if work.kind == "dense":
         loads = run + across + 4 * work.is_masked
         step = max(sums / 2, loads / 2, _LATENCY) + 0.12 * loads + 0.6 * work.prologue * run
@@ -86,6 +99,8 @@ def _tiles(work: Work) -> list[tuple[int, int]]:
     """The register tiles that fit."""
     if work.kind == "copy":
         return [(1, across) for across in (1, 2, 3, 4)]
+    if work.outputs:
+        return [(run, 1) for run in range(1, 9) if (run + 1) * work.outputs + 2 <= work.registers]
     per_vector = (
         1 if work.kind == "dense" else min(work.taps, UNROLLED_TAPS) * bool(work.weight_bytes)
     )

@@ -49,6 +49,12 @@ def arithmetic(layer: Layer, target: Target) -> Arithmetic:
     return Arithmetic("fma", 1, total, F32 if widens else weights)
 
 
+def filters_of(layer: Layer, data: HostArray) -> HostArray:
+    """[group, output, tap, depth]"""
+    by_output = data.T if isinstance(layer.result.op, p.MatMul) else data
+    return by_output.reshape(layer.groups, -1, layer.taps, int(layer.depth))
+
+
 # (tap, step of depth) gives a vector of weights for each of the tile's.
 Panel = Callable[[Value, Value], list[Value]]
 
@@ -123,10 +129,10 @@ def _packed(stage: Stage, site: Site, how: Arithmetic) -> Weights:
     assert layer.weights is not None
     depth, width, total = int(layer.depth), channels.width, int(channels.vectors)
     steps, numbers = -(-depth // how.depth), channels.numbers()
-    is_matrix, groups, taps = isinstance(layer.result.op, p.MatMul), layer.groups, layer.taps
+    groups, taps = layer.groups, layer.taps
 
     def by_lane(data: HostArray) -> HostArray:
-        filters = (data.T if is_matrix else data).reshape(groups, -1, taps, depth)
+        filters = filters_of(layer, data)
         extra = [(0, 0), (0, int(channels.is_masked)), (0, 0), (0, steps * how.depth - depth)]
         filters = np.pad(filters, extra) if np.any(extra) else filters
         return filters if numbers == [*range(filters.shape[1])] else filters[:, numbers]

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
 from fusewright.core.dtypes import DType, register_dtype
-from fusewright.core.extent import Extent, Shape, Symbolic, ceil_div, hint
+from fusewright.core.extent import Extent, Shape, ceil_div, hint
 from fusewright.core.target import Target
 from fusewright.kernels.layers import Layer
-from fusewright.kernels.serial.boxes import Channels, Size
+from fusewright.kernels.serial.boxes import Channels, Size, tile_counts
 from fusewright.kernels.serial.channelwise import centring
 from fusewright.kernels.serial.dense import arithmetic
 
@@ -37,6 +37,7 @@ class Chain:
     layers: tuple[Layer, ...]
     spaces: tuple[Shape, ...]
     target: Target
+    by_dots: bool = False  # Whether the last stage is a `dots`.
 
     @cached_property
     def groups(self) -> int:
@@ -52,8 +53,9 @@ class Chain:
         widest = max(register_dtype(layer.result.dtype).itemsize for layer in self.layers)
         lanes = self.target.vector_bytes // max(widest, 4)
         found = [Channels.of(layer.channels // self.groups, lanes) for layer in self.layers]
-        if self.layers[0].kind == "copy" and self.links[0].dtype.itemsize < 4:
-            found[0] = replace(found[0], width=max(found[0].width, 4))  # It fills whole words.
+        first = found[0]
+        if self.layers[0].kind == "copy" and hint(first.count) * self.links[0].dtype.itemsize % 4:
+            found[0] = Channels(first.count, max(first.width, 4), True)  # It fills whole words.
         return tuple(found)
 
     @cached_property
@@ -96,12 +98,7 @@ class Layout:
     @cached_property
     def counts(self) -> tuple[Extent, ...]:
         """Workgroups along each outer axis, then the groups of channels and the strips in each."""
-        outer = (
-            ceil_div(extent, size.most) if isinstance(extent, Symbolic) else pieces
-            for extent, size, pieces in zip(
-                self.chain.spaces[-1], self.sizes[-1], self.pieces, strict=True
-            )
-        )
+        outer = tile_counts(self.chain.spaces[-1], self.pieces)
         return *outer, self.chain.groups, ceil_div(self.chain.channels[-1].vectors, self.strip)
 
     def vectors(self, stage: int) -> int:
@@ -112,7 +109,11 @@ class Layout:
         )
 
     def pitch(self, stage: int) -> int:
-        return self.chain.links[stage].pitch(self.vectors(stage) * self.chain.channels[stage].width)
+        channels = self.chain.channels[stage]
+        held = self.vectors(stage) * channels.width
+        # Joining a row's taps needs channels without gaps; anything else gains from alignment.
+        is_tight = self.chain.by_dots and stage == 0 and not channels.is_masked
+        return self.chain.links[stage].pitch(hint(channels.count) if is_tight else held)
 
     def tile_elements(self, stage: int) -> int:
         return prod(size.most for size in self.sizes[stage]) * self.pitch(stage)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from importlib import resources
 from math import prod
@@ -59,10 +59,10 @@ def shared_bytes(program: Program) -> int:
     return whole_lines(max((kernel.shared_bytes for kernel in program.kernels), default=0))
 
 
-def aligned_bytes(count: int) -> HostArray:
-    """Zeros. The system provides large blocks' pages only once they are touched."""
+def aligned_bytes(count: int, make: Callable[..., HostArray] = np.zeros) -> HostArray:
+    """The system provides large blocks' pages only once they are touched."""
     try:
-        block = np.zeros(count + 2 * CACHE_LINE, U8)
+        block = make(count + 2 * CACHE_LINE, U8)
     except (MemoryError, ValueError) as error:
         raise DeviceError(f"out of memory on the cpu: cannot allocate {count:,} bytes") from error
     start = -block.ctypes.data % CACHE_LINE
@@ -158,7 +158,9 @@ class CpuExecutable(Executable):
         for port in self._outputs:
             result = port.staging
             if port.is_direct:
-                result = aligned_bytes(result.nbytes).view(result.dtype).reshape(result.shape)
+                result = (
+                    aligned_bytes(result.nbytes, np.empty).view(result.dtype).reshape(result.shape)
+                )
                 self._addresses[port.index] = result.ctypes.data
             results.append(result)
         self._run(self._plan)
