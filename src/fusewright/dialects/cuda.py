@@ -76,7 +76,7 @@ def _clamped_in_pairs(low: Value, high: Value) -> Value | None:
 
 
 def _one_plus_erf(x: Value) -> Value:
-    """GELU's factor. Unlike erf alone it needs no relative accuracy near zero, so one form serves."""
+    """GELU's factor. Unlike erf, it needs no relative accuracy near zero, so one form serves."""
     size, exponent = abs(x), const(_LOG2_ERFC[-1])
     for coefficient in reversed(_LOG2_ERFC[:-1]):
         exponent = maths.fma(exponent, size, coefficient)
@@ -278,7 +278,9 @@ class CudaPrinter(Printer):
         if readable is not TRUE:
             inputs.append(_bound("r", [f"{self.text(readable)} ? 16 : 0"]))
         sizes = "16" if readable is TRUE else "16, %2"
-        copy = f"cp.async.cg.shared.global.L2::128B [%0], {_at(1, offset)}, {sizes};"
+        # Every workgroup reading the same few lines would queue at the L2 cache.
+        level = "ca" if source.space == "constant" and int(source.nbytes) <= 16 << 10 else "cg"
+        copy = f"cp.async.{level}.shared.global.L2::128B [%0], {_at(1, offset)}, {sizes};"
         self.guarded(mask, f'asm volatile("{copy}" :: {", ".join(inputs)} : "memory");')
 
     def _fenced(self, ptx: str) -> None:

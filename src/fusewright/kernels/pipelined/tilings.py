@@ -114,7 +114,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         for split in (1, 2, 3, 4, 6, 8):
             steps = -(-depth * atom.operand.itemsize // (row_bytes * split))
             can_split = split <= target.max_cluster and isinstance(problem.depth, int)
-            if split > 1 and not (can_split and steps >= 2 and tiles * split <= 2 * units):
+            if split > 1 and not (
+                can_split and high * wide <= 128 * 96 and steps >= 2 and tiles * split <= 2 * units
+            ):
                 break
             is_even = (split - 1) * -(-high // split) < high and split * steps * row_bytes < (
                 1.2 * depth * atom.operand.itemsize
