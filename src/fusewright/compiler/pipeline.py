@@ -11,6 +11,7 @@ from fusewright.compiler.fusion import Fusion, fuse, tensor_budget
 from fusewright.compiler.pooling import split_global_pools
 from fusewright.compiler.precision import choose_precision
 from fusewright.compiler.scheduling import schedule_units
+from fusewright.compiler.stems import regroup_stems, regrouped_images
 from fusewright.compiler.tracing import Trace, trace
 from fusewright.compiler.units import Unit
 from fusewright.core import cache
@@ -62,10 +63,13 @@ def compile_graph(
 ) -> Program:
     """`fixed` gives symbols' values: the schedules stay the same, but extents print as literals."""
     graph = split_global_pools(graph)
+    if target.atoms and precision == "fp16":
+        graph = regroup_stems(graph)
     # A CPU gains nothing from halves: it would convert every operand that it broadcasts.
     graph, halves = choose_precision(_with_own_results(graph), precision, not target.is_serial)
     order = topological_order(graph.results)
-    fusion = fuse(graph, target, forced=[new.inputs[0] for _, new in graph.state.values()])
+    updates = [new.inputs[0] for _, new in graph.state.values()]
+    fusion = fuse(graph, target, forced=updates + regrouped_images(order))
     halves -= {t for user in order if is_raw(user.op) for t in (user, *user.inputs)}
     halves -= {t for t in order if isinstance(t.op, p.Extra)}
     storage = {t: F16 if t in halves else t.dtype for t in fusion.stored}

@@ -15,10 +15,11 @@ from fusewright.core.errors import UnsupportedError
 from fusewright.core.extent import hint, same
 from fusewright.graph import primitives as p
 from fusewright.graph.tensor import Tensor
-from fusewright.kernels import catalogue  # noqa: F401  (it registers the templates)
+from fusewright.kernels import serial
+from fusewright.kernels.catalogue import SCHEDULERS
 from fusewright.kernels.chain import chain_schedules
 from fusewright.kernels.elementwise import elementwise_schedules
-from fusewright.kernels.interface import SCHEDULERS, Context, Schedule, Surroundings
+from fusewright.kernels.interface import Context, Schedule, Surroundings
 from fusewright.kernels.layers import as_layer
 
 _MAX_STAGES = 4
@@ -73,6 +74,12 @@ def _candidates(unit: Unit, context: Context) -> Iterator[Schedule]:
             isinstance(t.op, p.Map | p.Reshape) for t in unit.computed
         )
         cost = sum(map(arithmetic_cost, unit.computed))
+        if context.target.is_serial:
+            gathers = any(
+                isinstance(t.op, p.Reindex | p.Transpose | p.Concat) for t in unit.computed
+            )
+            yield from serial.elementwise_schedules(first, context, is_dense, gathers, cost, moved)
+            return
         itemsize = min(unit.storage[t].itemsize for t in unit.writes)
         yield from elementwise_schedules(first, context, is_dense, itemsize, cost, moved)
         return

@@ -15,16 +15,16 @@ from fusewright.core.target import Target
 
 REGISTER_FILE = 65536
 _RESIDENT_THREADS = 2048
-_SPILLING = 3.0  # How many times slower a kernel gets when its registers do not fit.
 
 
 class Work(NamedTuple):
-    """The first four count for one thread, the others for a workgroup."""
+    """The first five count for one thread, the others for a workgroup."""
 
     instructions: float = 0
     trips: float = 0  # Loads from memory that wait for one another.
     barriers: float = 0
     registers: float = 0
+    stalls: float = 0  # Products of the matrix atom, each weighted by how long it is waited for.
     products: float = 0  # Of the matrix atom.
     wavefronts: float = 0  # Cycles of the path to shared memory and the first cache.
     fetched: float = 0  # Bytes to and from the second cache.
@@ -34,17 +34,22 @@ class Work(NamedTuple):
 
 @dataclass
 class Cycles:
-    instruction: float = 0.6
-    trip: float = 200
-    barrier: float = 20
-    issue: float = 0.4  # For each instruction of a subgroup, on a multiprocessor.
-    product: float = 3.0
-    wavefront: float = 1.0
-    byte: float = 0.03
-    early_byte: float = 0.005
-    workgroup: float = 10
-    memory: float = 1.0  # The share of the memory's time that nothing hides.
-    start: float = 10
+    instruction: float = 0.83
+    trip: float = 4.5e2
+    barrier: float = 18
+    issue: float = 0.39  # For each instruction of a subgroup, on a multiprocessor.
+    product: float = 2.4
+    wavefront: float = 0.86
+    byte: float = 0.016
+    early_byte: float = 0.0043
+    workgroup: float = 9.3
+    memory: float = 1.8  # The share of the memory's time that nothing hides.
+    start: float = 8.6
+    stall: float = 5.7
+    packing: float = 0.89  # Compilers need fewer registers than are counted.
+    spill: float = 2
+    overlap: float = 1.3  # The norm that adds latency to throughput: 1 for none hidden.
+    warp: float = 1
 
 
 CYCLES = Cycles()
@@ -57,19 +62,23 @@ def most_registers(threads: int) -> int:
 def busy_cycles(work: Work, threads: int, crowd: int, shared_capacity: int) -> float:
     """For `crowd` workgroups on one multiprocessor. A capacity of 0 leaves shared memory out."""
     c = CYCLES
-    resident = min(_RESIDENT_THREADS // threads, REGISTER_FILE // int(threads * work.registers), 32)
+    registers = work.registers * c.packing
+    resident = min(_RESIDENT_THREADS / threads, REGISTER_FILE / (threads * registers), 32)
     if shared_capacity:
         resident = min(resident, shared_capacity // (int(work.shared) + 1024))
     waves = max(crowd / max(resident, 1), 1)
-    latency = work.instructions * c.instruction + work.trips * c.trip + work.barriers * c.barrier
+    latency = work.instructions * c.instruction + work.stalls * c.stall + work.barriers * c.barrier
+    latency += (work.trips - (waves == 1) * min(work.trips, 0.7)) * c.trip
     throughput = hypot(
-        work.instructions * threads / 32 * c.issue + c.workgroup,
+        work.instructions * threads / 32 * c.issue + c.workgroup + c.warp * threads / 32,
         work.products * c.product,
         work.wavefronts * c.wavefront,
         work.fetched * c.byte + work.prefetched * (c.early_byte if waves == 1 else c.byte),
     )
-    total = latency * waves + throughput * crowd
-    return total * _SPILLING if work.registers > most_registers(threads) else total
+    total: float = ((latency * waves) ** c.overlap + (throughput * crowd) ** c.overlap) ** (
+        1 / c.overlap
+    )
+    return total * (1 + c.spill * max(registers / most_registers(threads) - 1, 0))
 
 
 def clock(target: Target) -> float:

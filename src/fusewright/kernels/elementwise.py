@@ -8,13 +8,8 @@ from functools import partial
 from fusewright.core.extent import Extent, Symbolic, ceil_div, hint, known_factor, product, same
 from fusewright.graph.tensor import Tensor
 from fusewright.kernels.interface import Context, Schedule, Site
-from fusewright.lang import maths
-from fusewright.lang.affine import INDEX_MAX
 from fusewright.lang.indexing import unflatten
-from fusewright.lang.values import Value, assume, iota
-
-# Elements of one CPU workgroup: enough to pay for waking a core.
-_SERIAL_SHARE = 8192
+from fusewright.lang.values import Value, iota
 
 
 def elementwise_schedules(
@@ -26,17 +21,6 @@ def elementwise_schedules(
         moved / rates.bytes_per_us, 4 * (cost + 2) * size / rates.flops_per_us
     )
     last = first.shape[-1] if first.ndim else 1
-    if target.is_serial:
-        width = target.vector_bytes // 4
-        by_rows = not is_dense and known_factor(last) % width != 0 and hint(last) > 1
-        while by_rows and width // 2 >= hint(last):
-            width //= 2
-        row = last if by_rows else first.size
-        repeats = max(_SERIAL_SHARE // width // (1 + cost // 16), 1)
-        yield Schedule(
-            f"{width} wide", microseconds, partial(_visit, first, row, width, 1, repeats)
-        )
-        return
     threads = min(target.max_threads, 256 if size >> 16 else 128)
     width = min(target.vector_bytes // itemsize, 8)
     # Small tensors finish sooner on more threads, as long as each still stores whole words.
@@ -74,13 +58,6 @@ def _visit(first: Tensor, row: Extent, width: int, threads: int, repeats: int, s
             coords = (*unflatten(vector // per_row, first.shape[:-1]), along)
         site.finish_element(first, coords, None, mask)
 
-    if k.target.is_serial:
-        with k.loop(maths.minimum(count - start, repeats), unroll=1) as number:
-            vector = assume(
-                start + number, 0, INDEX_MAX if isinstance(count, Symbolic) else count - 1
-            )
-            finish(vector, column(vector) + iota(width) < row)
-        return
     with k.batched_stores():
         for vector in (start + number * threads for number in range(repeats)):
             finish(vector, (vector < count) & (column(vector) + width <= row))

@@ -314,9 +314,9 @@ def apply(op: str, *operands: Operand) -> Value:
         a, b = operands
         if type(a) is Value and a.dtype is I32:
             b = _integer(b, I32) if type(b) is int else b
-            if type(b) is Value and b.dtype is I32:
-                if (simpler := affine.simplify(op, a, b)) is not None:
-                    return simpler
+            is_int = type(b) is Value and b.dtype is I32
+            if is_int and (simpler := affine.simplify(op, a, b)) is not None:
+                return simpler
     args = unify(*operands)
     dtype = args[0].dtype
     result = BOOL if op in semantics.PREDICATES else dtype
