@@ -48,6 +48,7 @@ def cases():
     for narrow in (I8, U8, I16, U16):
         yield narrow, lambda a, b: a + b
         yield I32, lambda a, b, narrow=narrow: cast(a, narrow)
+    yield I8, lambda a, b: cast(a + 128, U8)
     yield F16, lambda a, b: a * b
     yield F32, lambda a, b: cast(a * 1e-4, F16)
     yield F32, lambda a, b: cast(a * 1e4, F16)

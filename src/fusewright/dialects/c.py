@@ -11,7 +11,21 @@ from collections.abc import Mapping, Sequence
 from math import isnan, prod
 from typing import ClassVar
 
-from fusewright.core.dtypes import BOOL, F16, F32, F64, I32, I64, U16, U32, U64, DType, is_narrow
+from fusewright.core.dtypes import (
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    DType,
+    is_narrow,
+)
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.processors import processor_target
 from fusewright.core.target import Target
@@ -142,6 +156,8 @@ class CPrinter(Printer):
         op, dtype, width, args = value.op, value.dtype, value.width, value.args
         if op == "slice":
             return self._rewrite_slice(value)
+        if op == "cast" and dtype.itemsize == 1 and (direct := _in_bytes(args[0])) is not None:
+            return node("bitcast", dtype, width, (direct,))
         if self._is_cut(value):
             step = self._register_lanes(value)
             parts = (
@@ -398,6 +414,17 @@ def _lanes(x: Value, start: int, count: int) -> Value:
     if x.width in (1, count):
         return x
     return node("slice", x.dtype, count, (x,), start, (x.low, x.high))
+
+
+def _in_bytes(x: Value) -> Value | None:
+    """The low bytes of widened bytes plus a constant, computed without widening them."""
+    if x.op == "cast" and x.width > 1 and x.dtype.kind in "iu":
+        [source] = x.args
+        if source.dtype in (I8, U8):
+            return node("bitcast", U8, x.width, (source,))
+    if x.op == "sum" and x.data[0] == (1,) and (term := _in_bytes(x.args[0])) is not None:
+        return node("add", U8, x.width, (term, const(x.data[1], U8)))
+    return None
 
 
 def _typedefs(code: str) -> str:

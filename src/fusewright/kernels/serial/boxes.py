@@ -164,9 +164,9 @@ class Channels:
     is_masked: bool
 
     @staticmethod
-    def of(count: Extent, lanes: int) -> Channels:
+    def of(count: Extent, lanes: int, is_scalar_fine: bool = True) -> Channels:
         fewest = lanes if isinstance(count, Symbolic) else 1 << (count - 1).bit_length()
-        fewest = 4 if fewest == 2 else fewest  # No register holds just two words.
+        fewest = fewest if is_scalar_fine and fewest == 1 else max(fewest, 4)
         width = min(lanes, fewest)
         return Channels(count, width, isinstance(count, Symbolic) or count < width)
 

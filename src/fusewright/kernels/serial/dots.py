@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fusewright.core.dtypes import I32, HostArray
+from fusewright.core.dtypes import I32, U32, HostArray
 from fusewright.kernels.interface import Site
 from fusewright.kernels.serial.boxes import Run
 from fusewright.kernels.serial.dense import arithmetic, filters_of
 from fusewright.kernels.serial.stages import Stage, Tile
 from fusewright.lang import maths
-from fusewright.lang.values import Value, apply, cast, const, iota, join, splat
+from fusewright.lang.values import Value, apply, bitcast, cast, const, iota, join, splat
 
 
 def line_of(depth: int, taps: int, dilation: int, pitch: int | None) -> tuple[int, int]:
@@ -73,9 +73,15 @@ def dots(stage: Stage, site: Site) -> None:
                         total.value = apply(how.op, left, cast(weight, stage.dtype), total.value)
         channel, mask = stage.strip.channels.lanes(const(0))
         start = site.packed(layer.weights, excess).load(channel, mask) if how.shift else 0
-        folded = [[maths.fold_lanes(operator.add, total.value) for total in row] for row in sums]
+        folded = [[_lane_sum(total.value) for total in row] for row in sums]
         unused = [const(0, stage.dtype)] * (channel.width - outputs)
         stage.finish(run, [const(0)], [[join(row + unused) + start] for row in folded])
+
+
+def _lane_sum(x: Value) -> Value:
+    if x.dtype == I32:  # Its slices would be traced anew, down to scalar dot products.
+        return bitcast(_lane_sum(bitcast(x, U32)), I32)
+    return maths.fold_lanes(operator.add, x)
 
 
 def _lines(stage: Stage, run: Run, joined: int) -> Iterator[tuple[Value, list[list[Value]]]]:

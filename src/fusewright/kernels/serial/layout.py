@@ -52,10 +52,18 @@ class Chain:
     def channels(self) -> tuple[Channels, ...]:
         widest = max(register_dtype(layer.result.dtype).itemsize for layer in self.layers)
         lanes = self.target.vector_bytes // max(widest, 4)
-        found = [Channels.of(layer.channels // self.groups, lanes) for layer in self.layers]
-        first = found[0]
-        if self.layers[0].kind == "copy" and hint(first.count) * self.links[0].dtype.itemsize % 4:
-            found[0] = Channels(first.count, max(first.width, 4), True)  # It fills whole words.
+        found = [
+            Channels.of(layer.channels // self.groups, lanes, layer.x.dtype.kind == "f")
+            for layer in self.layers
+        ]
+        first, count = self.layers[0], hint(found[0].count)
+        if first.kind == "copy" and count * self.links[0].dtype.itemsize % 4:
+            found[0] = Channels(count, max(found[0].width, 4), True)  # It fills whole words.
+        elif first.kind == "copy" and not first.around.prologue_cost and count > lanes:
+            size = max(first.x.dtype.itemsize, self.links[0].dtype.itemsize)
+            if self.first_sliced:  # Otherwise its strips are the next stage's.
+                most = min(self.target.vector_bytes // size, 1 << count.bit_length() - 1)
+                found[0] = Channels.of(count, most)
         return tuple(found)
 
     @cached_property
