@@ -1,4 +1,4 @@
-"""What is held in half precision.
+"""What is held in fewer bits. Weights take the narrowest type that holds them.
 
 At `fp16`, a tensor is stored in half only if a rough bound on its values fits: squares, long sums,
 masks and indices held in floats stay in fp32. Nothing bounds an input, so a product checks such an
@@ -13,15 +13,17 @@ from itertools import product
 
 import numpy as np
 
-from fusewright.core.dtypes import BOOL, F16, F32, HALF_MAX, HostArray, is_narrow
+from fusewright.core.dtypes import BOOL, F16, F32, HALF_MAX, I8, I32, HostArray, is_narrow
 from fusewright.core.extent import hint
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
 from fusewright.graph.tensor import Graph, Tensor, originating_from, topological_order
 from fusewright.kernels.interface import Precision
+from fusewright.kernels.layers import Nibbles
 
 # What a trained layer's results are taken to stay below, in bounding what follows from them.
 _ACTIVATION_BOUND = 256.0
+_FEWEST_NIBBLES = 1024
 _BEYOND_HALF = (
     "a value is beyond the range of half precision (65504): scale the input or use precision='fp32'"
 )
@@ -39,12 +41,12 @@ def choose_precision(
     for old in topological_order(graph.results):
         inputs = [new[source] for source in old.inputs]
         with originating_from(old.origin):
-            if isinstance(old.op, p.Conv | p.MatMul) and old.dtype == F32:
+            if isinstance(old.op, p.Conv | p.MatMul) and old.dtype in (F32, I32):
                 if (weights := inputs[1]).data is not None:
                     if weights not in narrowed:
                         narrowed[weights] = _narrow(weights, lossy)
                     inputs[1] = narrowed[weights]
-                if lossy:
+                if lossy and old.dtype == F32:
                     inputs = [
                         _checked(t, bounds[s]) for t, s in zip(inputs, old.inputs, strict=True)
                     ]
@@ -66,6 +68,8 @@ def choose_precision(
 def _narrow(weights: Tensor, lossy: bool) -> Tensor:
     data = weights.data
     assert data is not None
+    if data.dtype == I8 and data.size >= _FEWEST_NIBBLES and -8 <= data.min() <= data.max() < 8:
+        return Tensor(Nibbles(data), (), weights.shape, I8)
     if data.dtype != F32 or _largest(data) > HALF_MAX:
         return weights
     # A sample rules out most weights at no cost.

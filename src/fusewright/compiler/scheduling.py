@@ -20,7 +20,7 @@ from fusewright.kernels.catalogue import SCHEDULERS
 from fusewright.kernels.chain import chain_schedules
 from fusewright.kernels.elementwise import elementwise_schedules
 from fusewright.kernels.interface import Context, Schedule, Surroundings
-from fusewright.kernels.layers import as_layer
+from fusewright.kernels.layers import Nibbles, as_layer
 
 _MAX_STAGES = 4
 
@@ -88,7 +88,7 @@ def _candidates(unit: Unit, context: Context) -> Iterator[Schedule]:
     layers = [as_layer(g.members[0], near) for g, near in zip(unit.groups, around, strict=True)]
     if layers[0] is not None:
         yield from chain_schedules(tuple(layer for layer in layers if layer), context)
-    if len(layers) == 1:
+    if len(layers) == 1 and not any(isinstance(t.op, Nibbles) for t in anchor.inputs):
         for scheduler in SCHEDULERS.get(type(anchor.op), ()):
             yield from scheduler(anchor, replace(context, around=around[0]))
 

@@ -65,7 +65,7 @@ class Unit:
         def describe(tensor: Tensor) -> tuple[Any, ...]:
             what: Any = None
             if tensor.data is not None:
-                what = tensor.data.tobytes() if tensor.data.size <= 1 else "constant"
+                what = tensor.data.tobytes() if tensor.data.size <= 1 else type(tensor.op).__name__
             elif tensor in computed:
                 what = (tensor.op, *(position.get(source) for source in tensor.inputs))
                 if isinstance(tensor.op, p.Concat):

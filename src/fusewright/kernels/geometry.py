@@ -30,12 +30,7 @@ class Geometry:
 
     @cached_property
     def whole(self) -> tuple[bool, ...]:
-        """The axes that one tile covers. These need no halo."""
-        return tuple(
-            all(isinstance(space[axis], int) for space in self.spaces)
-            and size >= self.spaces[-1][axis]
-            for axis, size in enumerate(self.tile)
-        )
+        return whole_axes(self.spaces, self.tile)
 
     @cached_property
     def counts(self) -> tuple[Extent, ...]:
@@ -52,18 +47,37 @@ class Geometry:
     @cached_property
     def extents(self) -> tuple[tuple[tuple[int, ...], int], ...]:
         """Each stage's box and channels."""
-        size, channels, found = self.tile, self.columns, []
-        for layer, space in zip(reversed(self.layers), reversed(self.spaces), strict=True):
-            size = tuple(
-                hint(n) if all_ else s for n, s, all_ in zip(space, size, self.whole, strict=True)
-            )
-            found.append((size, channels))
-            if layer.window is not None and len(found) < len(self.layers):
-                axes = zip(size, layer.window.stride, layer.window.span, strict=True)
-                size = tuple((count - 1) * stride + span for count, stride, span in axes)
-            if layer.kind == "dense":
-                channels = hint(layer.depth)
-        return tuple(reversed(found))
+        boxes = stage_boxes(self.layers, self.spaces, self.tile)
+        return tuple(zip(boxes, stage_channels(self.layers, self.columns), strict=True))
+
+
+def whole_axes(spaces: Sequence[Shape], tile: tuple[int, ...]) -> tuple[bool, ...]:
+    """The axes that one tile covers. These need no halo."""
+    return tuple(
+        all(isinstance(extent, int) for extent in extents) and size >= extents[-1]
+        for size, *extents in zip(tile, *spaces, strict=True)
+    )
+
+
+def stage_boxes(
+    layers: Sequence[Layer], spaces: Sequence[Shape], tile: tuple[int, ...]
+) -> list[tuple[int, ...]]:
+    whole, size, boxes = whole_axes(spaces, tile), tile, []
+    for layer, space in zip(reversed(layers), reversed(spaces), strict=True):
+        axes = zip(space, size, whole, strict=True)
+        size = tuple(hint(extent) if is_whole else n for extent, n, is_whole in axes)
+        boxes.append(size)
+        if layer.window is not None and len(boxes) < len(layers):
+            steps = zip(size, layer.window.stride, layer.window.span, strict=True)
+            size = tuple((count - 1) * stride + span for count, stride, span in steps)
+    return boxes[::-1]
+
+
+def stage_channels(layers: Sequence[Layer], columns: int) -> list[int]:
+    channels = [columns]
+    for layer in layers[:0:-1]:
+        channels.append(hint(layer.depth) if layer.kind == "dense" else channels[-1])
+    return channels[::-1]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ from fusewright.graph.tensor import Tensor
 from fusewright.kernels.interface import Surroundings
 
 
+class Nibbles(p.Constant):
+    """Int8 weights that fit four bits. A dense stage stores two in a byte."""
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     kind: Literal["dense", "depthwise", "sum", "max", "copy", "norm"]

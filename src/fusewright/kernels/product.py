@@ -18,11 +18,11 @@ from fusewright.core.extent import Extent, ceil_div
 from fusewright.graph import primitives as p
 from fusewright.kernels.fragments import Fragments, multiply, split_terms
 from fusewright.kernels.interface import Site
-from fusewright.kernels.layers import Layer
+from fusewright.kernels.layers import Layer, Nibbles
 from fusewright.kernels.tiling import Partials, Stage, batches, spread
 from fusewright.lang import maths
 from fusewright.lang.indexing import unflatten
-from fusewright.lang.values import Value, const, iota, splat
+from fusewright.lang.values import Value, const, iota, join, splat
 from fusewright.lang.writer import Writer
 
 # (tile of columns, chunk, lane) gives, for each atom across, its fragment for each step.
@@ -152,6 +152,7 @@ def _packed_weights(
     tiles = -(-stage.region.channels // fragments.columns)
     # Neighbouring threads own neighbouring tiles, and should read neighbouring words.
     tiles_inside = lanes == 1
+    is_nibbles = isinstance(layer.weights.op, Nibbles)
 
     def pack(data: HostArray) -> HostArray:
         by_column = data.T if isinstance(layer.result.op, p.MatMul) else data
@@ -160,6 +161,9 @@ def _packed_weights(
         split = padded.reshape(layer.groups * strips, stage.region.channels, depth)
         whole = _padded(split, (len(split), tiles * fragments.columns, chunks * fragments.chunk))
         ordered = fragments.packed(whole.swapaxes(1, 2))
+        if is_nibbles:
+            low, high = np.split(ordered, 2, -1)
+            ordered = low & 15 | high << 4
         return np.ascontiguousarray(np.moveaxis(ordered, 1, 4) if tiles_inside else ordered)
 
     array = site.packed(layer.weights, pack)
@@ -174,7 +178,10 @@ def _packed_weights(
                 start = panel + within * tiles + tile
             else:
                 start = (panel + tile * chunks * loads * fragments.across + within) * lanes + lane
-            return array.load(start * width + iota(width))
+            if not is_nibbles:
+                return array.load(start * width + iota(width))
+            pairs = array.load(start * (width // 2) + iota(width // 2))
+            return join([(pairs << 28) >> 28, pairs >> 4])
 
         return [
             [step for number in range(loads) for step in fragments.by_step(vector(number, j))]

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from math import log2, prod
 from typing import TypeAlias
 
-from fusewright.core.extent import Extent, Shape, hint
+from fusewright.core.extent import hint
 from fusewright.kernels import cost
 from fusewright.kernels.geometry import (
     ChainPlan,
     Geometry,
-    box_spaces,
-    flat_spaces,
     tile_bytes,
     tile_dtype,
 )  # fmt: skip
@@ -21,6 +18,7 @@ from fusewright.kernels.interface import Context
 from fusewright.kernels.layers import Layer, staging
 from fusewright.kernels.planning.share import Profile, Share, profile
 from fusewright.kernels.planning.stages import best_stage
+from fusewright.kernels.planning.tiles import ranked_geometries
 
 _OFFERED = 12
 # Tiles are first ranked by a rough estimate, and only the best are worked out in full.
@@ -46,9 +44,8 @@ def estimates(layers: tuple[Layer, ...], context: Context) -> Iterator[Estimate]
         variants.append((staging(first), *layers))
     for variant in variants:
         profiles = profiles_of(variant, context)
-        rough = [(_rough_cycles(g, profiles, context), g) for g in _geometries(variant, context)]
         left = _THOROUGH_SHORTLIST if context.is_tuning else _SHORTLIST
-        for cycles, geometry in sorted(rough, key=lambda pair: pair[0]):
+        for cycles, geometry in ranked_geometries(variant, profiles, target.rates.units):
             is_hopeless = target.rates.dispatch_us + cycles / cost.clock(target) > context.to_beat
             if not left or (is_hopeless and not context.is_tuning):
                 break
@@ -108,70 +105,3 @@ def chain_work(stages: Sequence[tuple[cost.Work, int]], shared: int) -> cost.Wor
     return total._replace(
         barriers=total.barriers + len(stages) - 1, registers=registers, shared=total.shared + shared
     )
-
-
-def _rough_cycles(geometry: Geometry, profiles: Sequence[Profile], context: Context) -> float:
-    """One multiprocessor's share, if every tile were divided among threads without waste."""
-    total = 60.0
-    for stage, (size, channels) in zip(profiles, geometry.extents, strict=True):
-        rows, depth = prod(size), stage.taps * stage.depth
-        if stage.atoms:
-            is_thread = stage.atoms[0].lanes == 1
-            side = 1 if is_thread else 8
-            rows, channels = -(-rows // side) * side, -(-channels // 8) * 8
-            total += rows * channels * depth / (80 if is_thread else 1200 / stage.input_bytes)
-            total += channels * depth * stage.weight_bytes / 128
-            total += rows * depth * stage.input_bytes / (128 if stage.is_held else 48)
-        else:
-            total += rows * -(-channels // 4) * 4 * depth / 48 + channels * depth / 32
-            if not stage.is_held:
-                total += rows * min(depth, 8) * max(channels * stage.input_bytes, 64) / 96
-        total += rows * (channels * (stage.epilogue_cost + 3) / 100 + (stage.stored_bytes > 0))
-    return -(-geometry.workgroups // context.target.rates.units) * total
-
-
-def _geometries(layers: tuple[Layer, ...], context: Context) -> Iterator[Geometry]:
-    last, units = layers[-1], context.target.rates.units
-    channels = hint(last.channels) // (last.groups if last.kind == "dense" else 1)
-    widths = {n for n in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256) if n < channels}
-    widths = {n for n in widths if -channels % n <= channels // 8 or n in (8, 32)}
-    widths |= {channels} if channels <= 1024 else set()
-    mixing = [layer.kind for layer in layers if layer.kind in ("dense", "norm")]
-    if mixing[-1:] == ["norm"]:  # It needs whole rows, and no later product widens the tile.
-        widths = {channels}
-    tilings: list[tuple[tuple[Shape, ...], Sequence[tuple[int, ...]]]] = []
-    if flat := flat_spaces(layers):
-        rows = hint(flat[0][0])
-        tilings.append((flat, sorted({(min(n, rows),) for n in (1, 4, 16, 32, 64, 128, 256, 512)})))
-    if (not flat or (last.kind != "dense" and last.window)) and (box := box_spaces(layers)):
-        tilings.append((box, _boxes(box[-1], last.is_batched)))
-    for spaces, tiles in tilings:
-        rows = prod(map(hint, spaces[-1]))
-        for tile, columns in product(tiles, sorted(widths)):
-            outputs = prod(tile) * columns
-            is_tiny = outputs < 256 and rows * channels > 8 * units * outputs
-            if not is_tiny and outputs <= 32768:
-                yield Geometry(layers, spaces, tile, columns)
-
-
-def _boxes(space: Shape, is_batched: bool) -> list[tuple[int, ...]]:
-    """Tiles over the last two axes, no taller than wide."""
-    ones = (1,) * len(space)
-    if is_batched or len(space) <= 2:
-        sizes = {min(n, hint(space[-1])) for n in (1, 4, 8, 14, 16, 30, 32, 64, 128)}
-        return [(*ones[1:], n) for n in sorted(sizes)]
-    pairs = product(_sizes(space[-2]), _sizes(space[-1]))
-    longest = max(_sizes(space[-1]))
-    tallest = max(_sizes(space[-2]))
-    return [
-        (*ones[2:], height, width)
-        for height, width in pairs
-        if (height <= width or width == longest)
-        and (width <= 4 * height or height == tallest or height * width < 16)
-    ]
-
-
-def _sizes(extent: Extent) -> list[int]:
-    size = hint(extent)
-    options = {min(n, size) for n in (1, 2, 4, 6, 7, 8, 14, 16, 32)}
-    return sorted(n for n in options if -size % n <= size // 7 or n <= 4)
