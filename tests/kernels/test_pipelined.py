@@ -165,7 +165,7 @@ def test_nvrtc_accepts_the_asynchronous_statements(capability):
 
     def choose(choice):
         ours = [s for s in choice.schedules if s.name.startswith("pipelined")]
-        return next((s for s in ours if s.name.endswith("split 2")), ours[0])
+        return next((s for s in ours if not s.name.endswith("split 1")), ours[0])
 
     target, sources = nvidia_target(capability), []
     for inputs, y in (CASES["padded"](), CASES["bytes"]()):

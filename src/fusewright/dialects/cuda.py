@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import ClassVar
 
 from fusewright.core.dtypes import BOOL, F32, F64, I32, I64, U8, U16, U32, U64, DType
+from fusewright.core.extent import hint
 from fusewright.core.nvidia import nvidia_target
 from fusewright.dialects.printer import Printer, bare
 from fusewright.dialects.scalarize import pack_half
@@ -167,8 +169,7 @@ class CudaPrinter(Printer):
             storage.append(f"char* const {self.names[memory]} = shared + {offset};")
             offset += self.size(memory)
         storage += [f"__align__(16) char {self.names[x]}[{self.size(x)}];" for x in self.locals]
-        x, y, z = self.function.workgroup
-        attributes = f"__launch_bounds__({x * y * z})"
+        attributes = self._launch_bounds()
         for size in {s.data for s in self.usage.live if s.op == "cluster_open"}:
             attributes += f" __cluster_dims__({size})"
         helpers = self.helpers(body)
@@ -186,6 +187,15 @@ class CudaPrinter(Printer):
             + f"{body}\n}}\n"
         )
 
+    def _launch_bounds(self) -> str:
+        """ptxas saves registers to fit many workgroups, even if that serialises loads, unless it
+        is told that there will be few."""
+        threads = prod(self.function.workgroup)
+        crowd = -(-prod(map(hint, self.function.grid)) // self.target.rates.units)
+        if threads * crowd > 1024:
+            return f"__launch_bounds__({threads})"
+        return f"__launch_bounds__({threads}, {max(min(crowd, 512 // threads), 1)})"
+
     def rewrite(self, value: Value) -> Value | None:
         if value.op == "pack_half" and self.target.atoms:
             return _clamped_in_pairs(*value.args)
@@ -194,7 +204,7 @@ class CudaPrinter(Printer):
             if value.op == "add" and a.op == "erf" and b.op == "const" and b.data == 1:
                 return _one_plus_erf(a.args[0])
             if value.op == "div" and value.args[1].op == "const" and 1e-30 < abs(b.data) < 1e30:
-                return a * (1 / b.data)
+                return a * const(1 / b.data)
         return super().rewrite(value)
 
     def reinterpret(self, text: str, source: DType, dtype: DType) -> str:

@@ -62,8 +62,12 @@ class ForkGuard:
     def __init__(self, name: str) -> None:
         self.name = name
         self.forked = False
+        self.forks = 0  # That this process has made.
         if hasattr(os, "register_at_fork"):  # Windows has no fork.
-            os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+            os.register_at_fork(
+                after_in_child=lambda: setattr(self, "forked", True),
+                after_in_parent=lambda: setattr(self, "forks", self.forks + 1),
+            )
 
     def check(self) -> None:
         if self.forked:
