@@ -74,7 +74,8 @@ def from_extent(extent: Symbolic) -> Value:
     for monomial, coefficient in extent.terms.items():
         if monomial:
             factor = Symbolic({monomial: 1})
-            bounds = (1, INDEX_MAX) if factor > 0 else (-INDEX_MAX, 0)
+            least = int(all(kind == "symbol" for kind, _, _ in monomial))  # Symbols are never 0.
+            bounds = (least, INDEX_MAX) if factor >= least else (-INDEX_MAX, 0)
             parts.append((node("extent", I32, 1, (), factor, bounds), coefficient))
     return combine(parts, extent.terms.get((), 0))
 
