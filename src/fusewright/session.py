@@ -108,12 +108,15 @@ class InferenceSession:
         device: str = "auto",
         precision: str = "fp32",
         tune: bool = False,
+        custom_ops: Mapping[str, Callable[..., Any]] | None = None,
         **ignored: Any,
     ) -> None:
         self._source = path_or_bytes
         self._options = sess_options or SessionOptions()
         threads = max(self._options.intra_op_num_threads, 0) or None
-        self.model = load(path_or_bytes, device, precision, threads=threads, tune=tune)
+        self.model = load(
+            path_or_bytes, device, precision, threads=threads, tune=tune, custom_ops=custom_ops
+        )
         self._inputs = [spec.name for spec in self.model.inputs]
         self._outputs = {spec.name: number for number, spec in enumerate(self.model.outputs)}
 

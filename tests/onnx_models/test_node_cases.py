@@ -6,6 +6,8 @@
 import random
 from pathlib import Path
 
+import onnx
+from packaging.version import Version
 from support.onnx_cases import cases, failures
 
 SAMPLE = 16
@@ -23,7 +25,12 @@ HOST_STEPS = {
 
 def known_failures():
     lines = Path(__file__).with_name("node_failures.txt").read_text().splitlines()
-    return {line for line in lines if line and not line.startswith("#")}
+    entries = [line.partition(" before onnx ") for line in lines if line and line[0] != "#"]
+    return {
+        name
+        for name, _, fixed in entries
+        if not fixed or Version(onnx.__version__) < Version(fixed)
+    }
 
 
 def check_host_steps(case, plan):

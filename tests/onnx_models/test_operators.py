@@ -71,6 +71,11 @@ def test_pools_that_round_up(kind):
         assert_matches(single(call), random(1, 2, 7, 8))
 
 
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_a_pool_wider_than_its_input(kind):
+    assert_matches(single(f"y = {kind}<kernel_shape=[2,2], strides=[2,2]>(x)"), random(1, 2, 1, 5))
+
+
 @pytest.mark.parametrize(
     "options",
     [

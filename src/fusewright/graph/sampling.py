@@ -39,7 +39,7 @@ def sample(
         _taps(ops.astype(c, real)[..., None], n, mode, outside)
         for c, n in zip(coords, x.shape[1:-1], strict=True)
     ]
-    terms = []
+    terms: list[Tensor] = []
     for taps in product(*axes):
         pixel = ops.reindex(
             x,

@@ -4,10 +4,10 @@ import onnx
 
 from fusewright.frontends.onnx import operators
 from fusewright.frontends.onnx.files import parse
-from fusewright.frontends.onnx.reader import read, to_network
+from fusewright.frontends.onnx.reader import read
 from fusewright.frontends.onnx.registry import LOWERINGS
 
-__all__ = ["missing", "operators", "parse", "read", "supported", "to_network"]
+__all__ = ["missing", "operators", "parse", "read", "supported"]
 
 # The standard defines these by functions, but those use operators or types that are missing.
 _UNUSABLE_DEFINITIONS = {"SequenceMap"}

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, numpy_helper
 
 from fusewright.core import dtypes
@@ -44,7 +44,7 @@ def parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
 
 def type_name(code: int) -> str:
     known = code in TensorProto.DataType.values()
-    return TensorProto.DataType.Name(code).lower() if known else f"number {code}"  # type: ignore[arg-type]
+    return TensorProto.DataType.Name(code).lower() if known else f"number {code}"
 
 
 def to_dtype(code: int) -> DType:

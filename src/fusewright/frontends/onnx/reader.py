@@ -16,6 +16,7 @@ from onnx import AttributeProto
 
 from fusewright.core.dtypes import F32, I64, HostArray
 from fusewright.core.errors import ModelError, UnsupportedError
+from fusewright.frontends import custom
 from fusewright.frontends.onnx import files, folding
 from fusewright.frontends.onnx.operators import control
 from fusewright.frontends.onnx.registry import (
@@ -46,16 +47,15 @@ _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _WIDENING = ("DequantizeLinear", "Cast")
 
 
-def read(source: files.Source) -> Network:
-    return to_network(*files.parse(source))
-
-
-def to_network(model: onnx.ModelProto, folder: Path | None) -> Network:
+def read(source: files.Source, custom_ops: Mapping[str, Any] | None = None) -> Network:
+    """`custom_ops` defines operators by name, with or without their domain in front."""
+    model, folder = files.parse(source)
     opsets = _opsets(model.opset_import)
     newest = onnx.defs.onnx_opset_version()
     if opsets.get("", 0) > newest:
         raise UnsupportedError(f"the model has opset {opsets['']}, past {newest}: upgrade onnx")
-    reader = _Reader(folder, {(f.domain, f.name, f.overload): f for f in model.functions})
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    reader = _Reader(folder, functions, custom_ops or {})
     network = reader.graph(model.graph, _Scope(opsets))
     reader.report_unsupported()
     return network
@@ -81,6 +81,7 @@ class _Scope:
 class _Reader:
     folder: Path | None = None
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto] = field(default_factory=dict)
+    custom_ops: Mapping[str, Any] = field(default_factory=dict)
     constants: dict[str, HostArray] = field(default_factory=dict)
     widened: dict[str, str] = field(default_factory=dict)
     unsupported: dict[str, None] = field(default_factory=dict)
@@ -189,6 +190,11 @@ class _Reader:
             raise ModelError("the file is corrupt: a name is not UTF-8")
         inputs = [scope.find(name) for name in proto.input]
         attributes = _bound_attributes(proto, scope)
+        full_name = f"{domain}.{kind}" if domain else kind
+        if (own := self.custom_ops.get(full_name, self.custom_ops.get(kind))) is not None:
+            values = {name: self.attribute(name, a, scope) for name, a in attributes.items()}
+            lowering = custom.lowering(own, values)
+            return [Operator(proto.name, kind, tuple(inputs), tuple(outputs), lowering)]
         if function := self.functions.get((domain, kind, proto.overload)):
             return self.call(function, inputs, outputs, attributes, scope)
         if domain not in scope.opsets:
@@ -208,7 +214,6 @@ class _Reader:
                 if name in self.widened and kind not in _WIDENING:
                     raise UnsupportedError(f"the element type {self.widened[name]}")
         except UnsupportedError as error:
-            full_name = f"{domain}.{kind}" if domain else kind
             self.unsupported[f"{full_name} with {error}" if error.args else full_name] = None
             return []
         except ModelError as error:

@@ -25,6 +25,7 @@ from fusewright.frontends.onnx.files import DTYPES, type_name
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
 
+Flag: TypeAlias = Literal[0, 1]
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
 Tensors: TypeAlias = Sequence[Tensor]

@@ -8,6 +8,7 @@ from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.operators import quantised
 from fusewright.frontends.onnx.registry import (
     MICROSOFT,
+    Flag,
     Ints,
     Node,
     Tensors,
@@ -63,7 +64,7 @@ def attention(
     past_value: Tensor | None = None,
     lengths: Tensor | None = None,
     *,
-    is_causal: int = 0,
+    is_causal: Flag = 0,
     kv_num_heads: int = 0,
     left_window_size: int = -1,
     q_num_heads: int = 0,
@@ -74,7 +75,7 @@ def attention(
     softmax_precision: int = 1,
     node: Node,
 ) -> Tensors:
-    if softcap or node.wants(3) or (mask is not None and mask.dtype.kind in "iu"):
+    if softcap > 0 or node.wants(3) or (mask is not None and mask.dtype.kind in "iu"):
         raise UseDefinition
     queries = _split_heads(q, q_num_heads)
     keys = _after(past_key, _split_heads(k, kv_num_heads))
@@ -162,7 +163,7 @@ def projected_attention(
     past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Ints = (),
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: Flag = 0,
     node: Node,
 ) -> Tensors:
     qkv = ops.astype(x @ weights if bias is None else x @ weights + bias, x.dtype)
@@ -186,7 +187,7 @@ def quantised_attention(
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: Literal[0] = 0,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: Flag = 0,
     node: Node,
 ) -> Tensors:
     total = quantised.integer_matmul(x, weights, x_zero, weight_zero)
@@ -208,7 +209,7 @@ def multi_head_attention(
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: Flag = 0,
     node: Node,
 ) -> Tensors:
     if k is None:
@@ -232,7 +233,7 @@ def rotary_embedding(
     sin: Tensor,
     positions: Tensor | None = None,
     *,
-    interleaved: int = 0,
+    interleaved: Flag = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
@@ -257,7 +258,7 @@ def rotary_embedding_by_position(
     cos: Tensor,
     sin: Tensor,
     *,
-    interleaved: int = 0,
+    interleaved: Flag = 0,
     is_packed_batching: Literal[0] = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,

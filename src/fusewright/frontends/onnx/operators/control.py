@@ -140,12 +140,13 @@ def _scan(library: Any, run: Run, node: Node, inputs: Sequence[Any]) -> list[Any
             items.append(item)
     axes = setting("scan_output_axes", len(scanned))
     backwards = setting("scan_output_directions", len(scanned))
-    return carried + [
+    stacks = [
         library.moveaxis(_stack(library, items[::-1] if back else items, body, i), 0, axis)
         for i, (items, axis, back) in enumerate(
             zip(scanned, axes, backwards, strict=True), len(carried)
         )
     ]
+    return [*carried, *stacks]
 
 
 def _scan_any_opset(library: Any, run: Run, node: Node, inputs: Sequence[Any]) -> list[Any]:

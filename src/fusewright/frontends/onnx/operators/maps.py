@@ -3,14 +3,22 @@
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from fusewright.core.dtypes import register_dtype
 from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.files import to_dtype
-from fusewright.frontends.onnx.registry import LOWERINGS, MICROSOFT, Floats, Tensors, lowers
+from fusewright.frontends.onnx.registry import (
+    MICROSOFT,
+    Flag,
+    Floats,
+    Node,
+    Tensors,
+    call_lowering,
+    lowers,
+)
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
 from fusewright.lang import affine, maths
@@ -119,17 +127,19 @@ _VARIADIC: dict[str, Callable[[Tensors], Tensor]] = {
 }
 
 
-def _register(kind: str, function: Callable[..., Any]) -> None:
-    if kind in _UNARY:
-        lowers(kind)(lambda x: function(x))
-    elif kind in _BINARY:
-        lowers(kind)(lambda a, b: function(a, b))
-    else:
-        lowers(kind)(lambda first, *others: function([first, *others]))
+@lowers(*_UNARY)
+def unary(x: Tensor, *, node: Node) -> Tensor:
+    return _UNARY[node.kind](x)
 
 
-for _kind, _function in {**_UNARY, **_BINARY, **_VARIADIC}.items():
-    _register(_kind, _function)
+@lowers(*_BINARY)
+def binary(a: Tensor, b: Tensor, *, node: Node) -> Tensor:
+    return _BINARY[node.kind](a, b)
+
+
+@lowers(*_VARIADIC)
+def variadic(first: Tensor, *others: Tensor, node: Node) -> Tensor:
+    return _VARIADIC[node.kind]([first, *others])
 
 
 @lowers("Where")
@@ -173,7 +183,7 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"]) 
 
 
 @lowers("Mod")
-def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def modulo(a: Tensor, b: Tensor, *, fmod: Flag = 0) -> Tensor:
     if not fmod:
         return a % b
     if a.dtype.kind == "f":
@@ -182,7 +192,7 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 @lowers("IsInf")
-def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_inf(x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
     most = float(np.finfo(x.dtype).max)
     return ((x > most) & bool(detect_positive)) | ((x < -most) & bool(detect_negative))
 
@@ -257,4 +267,5 @@ def dropout(
 
 def activation(kind: str, x: Tensor, parameters: Floats = ()) -> Tensor:
     """An operator of this module by name, with its alpha and beta."""
-    return LOWERINGS["", kind](x, **dict(zip(("alpha", "beta"), parameters, strict=False)))  # type: ignore[no-any-return]
+    attributes = dict(zip(("alpha", "beta"), parameters, strict=False))
+    return call_lowering(Node("", kind, 0, attributes, (True,)), [x])[0]

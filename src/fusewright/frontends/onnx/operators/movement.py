@@ -9,7 +9,7 @@ from fusewright.core.dtypes import F32, HostArray
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent, Symbolic, ceil_div, product, same
 from fusewright.frontends.onnx.files import to_dtype
-from fusewright.frontends.onnx.registry import MICROSOFT, Ints, Node, Tensors, lowers
+from fusewright.frontends.onnx.registry import MICROSOFT, Flag, Ints, Node, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.shapes import ExtentTensor, extent, extents, from_extents, integers
 from fusewright.graph.tensor import Tensor
@@ -68,7 +68,7 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 
 @lowers("Reshape")
-def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def reshape(x: Tensor, shape: Tensor, *, allowzero: Flag = 0) -> Tensor:
     sizes = extents(shape)
     if not allowzero:
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
@@ -190,7 +190,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
 
 @lowers("Trilu")
 @lowers("Trilu", domain=MICROSOFT)
-def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: Flag = 1) -> Tensor:
     offset = positions(x.shape, -1) - positions(x.shape, -2)
     diagonal = 0 if k is None else k.reshape(())
     return ops.where(offset >= diagonal if upper else offset <= diagonal, x, np.zeros((), x.dtype))

@@ -7,7 +7,7 @@ from fusewright.core.dtypes import F32
 from fusewright.core.extent import product
 from fusewright.frontends.onnx.operators.movement import along
 from fusewright.frontends.onnx.operators.reductions import widened
-from fusewright.frontends.onnx.registry import Ints, Node, Tensors, lowers
+from fusewright.frontends.onnx.registry import Flag, Ints, Node, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
 
@@ -59,7 +59,7 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: Literal[1] = 1,
-    training_mode: int = 0,
+    training_mode: Flag = 0,
 ) -> Tensors:
     running = []
     if training_mode:

@@ -12,7 +12,7 @@ from fusewright.frontends.onnx.operators.quantised import (
     quantize,
     requantize,
 )
-from fusewright.frontends.onnx.registry import MICROSOFT, Ints, Node, call_lowering, lowers
+from fusewright.frontends.onnx.registry import MICROSOFT, Flag, Ints, Node, call_lowering, lowers
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
 
@@ -66,9 +66,9 @@ def unary(
     alpha: float = 0.01,
     auto_pad: windows.AutoPad = "NOTSET",
     axis: int = -1,
-    ceil_mode: int = 0,
-    channels_last: int = 0,
-    count_include_pad: int = 0,
+    ceil_mode: Flag = 0,
+    channels_last: Flag = 0,
+    count_include_pad: Flag = 0,
     kernel_shape: Ints = (),
     opset: int = 13,
     pads: Ints = (),

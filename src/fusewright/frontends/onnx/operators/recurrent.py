@@ -9,7 +9,7 @@ from fusewright.core.errors import ModelError
 from fusewright.core.extent import hint
 from fusewright.frontends.onnx.operators import maps
 from fusewright.frontends.onnx.operators.reductions import widened
-from fusewright.frontends.onnx.registry import Floats, Node, Tensors, lowers
+from fusewright.frontends.onnx.registry import Flag, Floats, Node, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import NeedsHost
 from fusewright.graph.tensor import Tensor
@@ -109,9 +109,9 @@ def recurrent(
     clip: float | None = None,
     direction: Literal["forward", "reverse", "bidirectional"] = "forward",
     hidden_size: int = 0,
-    input_forget: int = 0,
+    input_forget: Flag = 0,
     layout: Literal[0, 1] = 0,
-    linear_before_reset: int = 0,
+    linear_before_reset: Flag = 0,
     node: Node,
 ) -> Tensors:
     x = ops.moveaxis(x, layout, 0)

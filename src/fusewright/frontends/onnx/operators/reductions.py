@@ -7,7 +7,7 @@ from functools import partial
 from fusewright.core.dtypes import F32, register_dtype
 from fusewright.core.extent import product
 from fusewright.frontends.onnx.operators.movement import flatten, positions
-from fusewright.frontends.onnx.registry import Ints, Node, Tensors, lowers
+from fusewright.frontends.onnx.registry import Flag, Ints, Node, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.shapes import extent, integers
 from fusewright.graph.tensor import Tensor
@@ -52,8 +52,8 @@ def reduce(
     x: Tensor,
     axes: Tensor | None = None,
     *,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+    keepdims: Flag = 1,
+    noop_with_empty_axes: Flag = 0,
     node: Node,
 ) -> Tensor:
     chosen = [] if axes is None else integers(axes)
@@ -65,7 +65,7 @@ def reduce(
 
 @lowers("ArgMax", "ArgMin")
 def arg_extremum(
-    x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, node: Node
+    x: Tensor, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0, node: Node
 ) -> Tensor:
     find = partial(ops.argmax if node.kind == "ArgMax" else ops.argmin, keepdims=bool(keepdims))
     if select_last_index:
@@ -74,13 +74,13 @@ def arg_extremum(
 
 
 @lowers("TopK")
-def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Tensors:
+def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Tensors:
     return ops.top_k(x, extent(k), axis, bool(largest))
 
 
 @lowers("CumSum", "CumProd")
 def cumulative(
-    x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0, node: Node
+    x: Tensor, axis: Tensor, *, exclusive: Flag = 0, reverse: Flag = 0, node: Node
 ) -> Tensor:
     along = ops.normalize_axis(int(extent(axis)), x.ndim)
     scan, neutral = (ops.cumsum, 0) if node.kind == "CumSum" else (ops.cumprod, 1)

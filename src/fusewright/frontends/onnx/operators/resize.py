@@ -11,7 +11,7 @@ from fusewright.core.dtypes import F32, I32, HostArray, register_dtype
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent, hint, same
 from fusewright.frontends.onnx.operators.movement import along
-from fusewright.frontends.onnx.registry import Ints, Node, lowers
+from fusewright.frontends.onnx.registry import Flag, Ints, Node, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import check_size
 from fusewright.graph.sampling import cubic_weights
@@ -67,11 +67,11 @@ def resize(
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
     *,
-    antialias: int = 0,
+    antialias: Flag = 0,
     axes: Ints = (),
     coordinate_transformation_mode: Transformation = "half_pixel",
     cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
+    exclude_outside: Flag = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Mode = "nearest",

@@ -6,7 +6,7 @@ import numpy as np
 
 from fusewright.core.dtypes import I64, HostArray
 from fusewright.core.errors import InputError
-from fusewright.frontends.onnx.registry import Tensors, lowers
+from fusewright.frontends.onnx.registry import Flag, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import NeedsHost
 from fusewright.graph.tensor import NeedsValue, Tensor
@@ -31,7 +31,7 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 
 
 @lowers("Unique")
-def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Tensors:
+def unique(x: Tensor, *, axis: int | None = None, sorted: Flag = 1) -> Tensors:
     data = on_host(x).reshape(-1) if axis is None else on_host(x)
     axis = ops.normalize_axis(axis or 0, data.ndim)
     _, first, inverse, counts = np.unique(data, True, True, True, axis if data.ndim > 1 else None)

@@ -7,7 +7,7 @@ import numpy as np
 from fusewright.core.dtypes import I64
 from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.core.extent import Extent, hint
-from fusewright.frontends.onnx.registry import lowers
+from fusewright.frontends.onnx.registry import Flag, lowers
 from fusewright.graph import ops
 from fusewright.graph.shapes import extent, extents
 from fusewright.graph.tensor import Tensor
@@ -76,7 +76,7 @@ def erase(sequence: Tensor, position: Tensor | None = None) -> Tensor:
 
 @lowers("SplitToSequence")
 def split_to_sequence(
-    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: Flag = 1
 ) -> Tensor:
     sizes: list[Extent] = [1] if split is None else extents(split)
     if split is None or not split.ndim:
@@ -90,5 +90,5 @@ def split_to_sequence(
 
 
 @lowers("ConcatFromSequence")
-def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: Flag = 0) -> Tensor:
     return (ops.stack if new_axis else ops.concatenate)(_items(sequence), axis)

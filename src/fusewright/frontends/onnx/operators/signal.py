@@ -5,7 +5,7 @@ import numpy as np
 from fusewright.core.errors import ModelError
 from fusewright.frontends.onnx.files import to_dtype
 from fusewright.frontends.onnx.operators.reductions import widened
-from fusewright.frontends.onnx.registry import Node, lowers
+from fusewright.frontends.onnx.registry import Flag, Node, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import check_size
 from fusewright.graph.shapes import extent
@@ -41,8 +41,8 @@ def dft(
     length: Tensor | None = None,
     axis: Tensor | None = None,
     *,
-    inverse: int = 0,
-    onesided: int = 0,
+    inverse: Flag = 0,
+    onesided: Flag = 0,
     node: Node,
 ) -> Tensor:
     along = (-2 if node.opset >= 20 else 1) if axis is None else int(extent(axis))
@@ -59,7 +59,7 @@ def stft(
     window: Tensor | None = None,
     length: Tensor | None = None,
     *,
-    onesided: int = 1,
+    onesided: Flag = 1,
 ) -> Tensor:
     x = x[..., None] if x.ndim == 2 else x
     batch, samples, parts = x.shape

@@ -3,13 +3,14 @@
 from typing import Literal
 
 from fusewright.core.dtypes import F32, I32
+from fusewright.core.errors import ModelError
 from fusewright.core.extent import product
 from fusewright.frontends.onnx.operators import windows
 from fusewright.frontends.onnx.operators.movement import along
 from fusewright.frontends.onnx.operators.reductions import widened
 from fusewright.frontends.onnx.operators.selection import on_host
 from fusewright.frontends.onnx.operators.windows import channels_first, channels_last
-from fusewright.frontends.onnx.registry import MICROSOFT, Ints, Node, lowers
+from fusewright.frontends.onnx.registry import MICROSOFT, Flag, Ints, Node, lowers
 from fusewright.graph import ops
 from fusewright.graph.sampling import Interpolation, Outside, sample
 from fusewright.graph.tensor import Tensor
@@ -21,7 +22,7 @@ def grid_sample(
     x: Tensor,
     grid: Tensor,
     *,
-    align_corners: int = 0,
+    align_corners: Flag = 0,
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Tensor:

@@ -12,7 +12,7 @@ from fusewright.core.extent import Extent, ceil_div, larger
 from fusewright.frontends.onnx.operators import quantised
 from fusewright.frontends.onnx.operators.movement import positions
 from fusewright.frontends.onnx.operators.reductions import widened
-from fusewright.frontends.onnx.registry import Ints, Node, Tensors, lowers
+from fusewright.frontends.onnx.registry import Flag, Ints, Node, Tensors, lowers
 from fusewright.graph import ops
 from fusewright.graph.shapes import extents, integers
 from fusewright.graph.tensor import Tensor
@@ -182,14 +182,19 @@ def _pool_geometry(
     """Also the declared padding, which leaves out what rounding the output's size up adds."""
     options = geometry(x, size, *how)
     declared = options["padding"]
-    if ceil_mode:
-        options["padding"] = []
-        spans = _spans(size, options["dilation"])
-        axes = zip(x.shape[2:], options["stride"], spans, declared, strict=True)
-        for n, step, span, (before, after) in axes:
-            last = ceil_div(n + before + after - span, step)
+    options["padding"] = []
+    axes = zip(
+        x.shape[2:], options["stride"], _spans(size, options["dilation"]), declared, strict=True
+    )
+    for n, step, span, (before, after) in axes:
+        room = n + before + after - span
+        if ceil_mode:
+            last = ceil_div(room, step)
             last = last - 1 if last * step >= n + before else last  # It would start in the padding.
-            options["padding"].append((before, last * step + span - n - before))
+            after = last * step + span - n - before
+        elif -step < room < 0:  # ONNX Runtime rounds towards zero, which leaves one short window.
+            after = after - room
+        options["padding"].append((before, after))
     return {"size": size, **options}, declared
 
 
@@ -199,10 +204,10 @@ def max_pool(
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,
+    storage_order: Flag = 0,
     strides: Ints = (),
     node: Node,
 ) -> Tensors:
@@ -239,8 +244,8 @@ def average_pool(
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
     dilations: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
@@ -256,7 +261,7 @@ def lp_pool(
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Ints = (),
     p: int = 2,
     pads: Ints = (),
