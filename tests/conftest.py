@@ -17,6 +17,7 @@ metal_stand_in.install()
 
 def pytest_addoption(parser):
     parser.addoption("--devices", default=",".join(DEVICES), help="comma-separated devices to test")
+    parser.addoption("--thorough", action="store_true", help="run the long tail on every device")
     parser.addoption("--fuzz-seconds", type=float, default=0, help="fuzz for at least this long")
     parser.addoption(
         "--no-skips", action="store_true", help="fail where a driver or file is absent"

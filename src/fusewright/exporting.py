@@ -42,7 +42,7 @@ TARGETS = {
     "cpu": ("c", "c"),
     "cuda": ("cuda", "cu"),
     "gles": ("glsl", "comp"),
-    "metal": ("msl", "metal"),
+    "metal": ("metal", "metal"),
     "opencl": ("opencl", "cl"),
     "webgpu": ("wgsl", "wgsl"),
 }
@@ -70,6 +70,8 @@ def target_named(name: str) -> Target:
     if api not in TARGETS or (colon and api != "cpu"):
         raise InputError(f"unknown target '{name}': choose from {', '.join(TARGETS)}")
     typical = typical_target(TARGETS[api][0])
+    if api in ("gles", "webgpu"):  # So that the export also runs on Mesa's software renderers.
+        typical = replace(typical, max_loop_iterations=65535)
     return processor_target(family, typical.rates.units) if colon else typical
 
 
@@ -204,9 +206,7 @@ def load_export(folder: Path, device: str = "auto", threads: int | None = None, 
 
     def network() -> NoReturn:
         shapes = ", ".join(f"'{spec.name}' {spec.describe()}" for spec in header.inputs)
-        guards = (f"{g.extent} {g.relation} 0 is {g.outcome}".lower() for g in compiled.guards[:6])
-        limits = f", where {'; '.join(guards)}" if compiled.guards else ""
-        raise InputError(f"this export holds only kernels for {shapes}{limits}")
+        raise InputError(f"this export runs only {shapes}, within the guards in its {PLAN}")
 
     reload = partial(load_export, folder.absolute())
     source = Source(header.inputs, header.outputs, network, header.state, compiled, reload)

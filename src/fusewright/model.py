@@ -145,7 +145,8 @@ class Model:
         device = engine.options.device
         targets = [] if out is None else checked_outputs(self.outputs, out, inputs, device.name)
         resident = out is not None or any(isinstance(value, Array) for value in values)
-        engine.trail = trail = []
+        trail: list[Step] = []
+        engine.trail = trail
         try:
             results = engine.run(stage, values, resident, targets)
         finally:

@@ -7,6 +7,7 @@ import subprocess
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -83,6 +84,16 @@ def test_a_bad_index_raises_and_the_model_goes_on(device):
         with pytest.raises(fw.InputError):
             model(np.int32([0, 3]))
         assert model(np.int32([2, 0]))["y"].tolist() == [7, 5]
+
+
+def test_half_precision_never_makes_infinities(device):
+    weights = np.eye(32, dtype=np.float32)
+    for w, x in ((weights * 1e6, np.ones_like(weights)), (weights, np.full_like(weights, 1e6))):
+        net = network(
+            [spec("x", x.shape)], "y", op("MatMul", "x w", "y", ops.matmul), constants={"w": w}
+        )
+        with suppress(fw.InputError):
+            assert_allclose(fw.Model(net, device, "fp16")(x)["y"], 1e6, 1e-2)
 
 
 def test_device_arrays_chain_and_land_in_out(device):

@@ -59,7 +59,8 @@ def check(
         elif peer:
             note(f"`pip install {peer.package}` adds {peer.name} as an independent reference")
 
-        rows, mismatches = [], {}
+        rows = []
+        mismatches: dict[str, str] = {}
         for name, reference in references.items():
             try:
                 with working(f"Running {name}"):

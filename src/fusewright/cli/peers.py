@@ -85,10 +85,11 @@ def _litert(
         len(tensor["quantization_parameters"]["scales"])
         for tensor in Interpreter(model_path=str(path)).get_tensor_details()
     )
+    kernels = "BUILTIN_REF" if exact else "BUILTIN_WITHOUT_DEFAULT_DELEGATES" if names else "AUTO"
     interpreter = Interpreter(
         model_path=str(path),
         num_threads=threads or os.cpu_count(),
-        experimental_op_resolver_type=OpResolverType.BUILTIN_REF if exact else OpResolverType.AUTO,
+        experimental_op_resolver_type=OpResolverType[kernels],
         experimental_preserve_all_tensors=bool(names),
     )
     interpreter.allocate_tensors()

@@ -257,7 +257,7 @@ def _writing(
         with replacing(path) as draft, draft.open("w") as text:
 
             def add_record(name: str, outputs: Outputs) -> None:
-                record = {"file": name} if many else {}
+                record: dict[str, Any] = {"file": name} if many else {}
                 record |= _finite({"top": classes.top(outputs)})
                 record |= {"outputs": {key: _listed(array) for key, array in outputs.items()}}
                 text.write((",\n" if text.tell() else "[\n") * many + json.dumps(record))
