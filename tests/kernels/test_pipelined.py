@@ -136,6 +136,18 @@ def test_on_a_card_with_and_without_tile_products(case):
     check(on(card, replace(card.target, tile_products=False)), case, "fp16", 0)
 
 
+@pytest.mark.parametrize("ending", ["split 1 kept", "split 3 kept", "split 6"])
+def test_long_products_keep_their_weights_or_split(ending):
+    inputs, y = CASES["long"]()
+    a = numbers(inputs[0].shape, F16)
+
+    def choose(choice):
+        return next(schedule for schedule in choice.schedules if schedule.name.endswith(ending))
+
+    [found] = run_checked(CUDA, Graph(inputs, {"y": y}), [a], "fp16", choose=choose)
+    assert np.abs(found - evaluate([y], {inputs[0]: a})[0]).max() < 1e-3 * np.abs(found).max()
+
+
 def test_split_floats_keep_infinities():
     inputs, y = CASES["float"]()
     a = numbers(inputs[0].shape, F32)
@@ -165,7 +177,7 @@ def test_nvrtc_accepts_the_asynchronous_statements(capability):
 
     def choose(choice):
         ours = [s for s in choice.schedules if s.name.startswith("pipelined")]
-        return next((s for s in ours if not s.name.endswith("split 1")), ours[0])
+        return next((s for s in ours if "split 1" not in s.name), ours[0])
 
     target, sources = nvidia_target(capability), []
     for inputs, y in (CASES["padded"](), CASES["bytes"]()):

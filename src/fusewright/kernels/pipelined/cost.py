@@ -42,6 +42,7 @@ class Constants:
     # For a byte, on one multiprocessor.
     shared_byte: float = 0.00148
     byte: float = 0.0104
+    issued_byte: float = 0.004
     crowded_byte: float = 0.0084  # While all of them fetch.
     result_byte: float = 0.00589
     # Shares.
@@ -76,13 +77,15 @@ def microseconds(
     is_early = target.dependent_launch and share <= 1 and problem.layer.has_packed_weights
     ahead = tiling.stages - 1 - tiling.lag if steps > tiling.stages else steps
     left, right = tiling.rows * tiling.row_bytes, tiling.columns * tiling.row_bytes
-    fetched = steps * (left + right) - is_early * (1 - c.early) * ahead * right
+    fetched = steps * (left + right) - is_early * (1 - c.early) * (tiling.kept or ahead) * right
 
     pause = c.step + c.drain * (not tiling.lag) if tiling.is_deferred else c.atom_step
     computing = steps * (pause + _soft_max(c.own, product, instructions * c.instruction))
     in_flight = ahead if target.async_copy and problem.is_copied else 1
     waiting = c.refill_trip * (steps - ahead) / in_flight
     latency = c.trip + _soft_max(c.own, computing, waiting, fetched * c.byte)
+    # A thread starts on its first product only once it has issued the copies that run ahead.
+    latency += c.issued_byte * ahead * left
     latency += finish * c.instruction + (tiling.split > 1) * (c.cluster + c.partial * tiling.sums)
     busiest = _soft_max(
         c.parts,

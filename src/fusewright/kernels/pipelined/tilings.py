@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 
 from fusewright.core.dtypes import F32
 from fusewright.core.target import Target
@@ -21,6 +22,7 @@ class Tiling:
     across: int
     row_bytes: int
     stages: int
+    kept: int  # Steps of weights that are all fetched at the start; 0 if they go round the ring.
     lag: int
     split: int
     is_deferred: bool  # It uses tile products.
@@ -31,6 +33,7 @@ class Tiling:
         return (
             f"pipelined {engine} {self.rows}x{self.columns}x{self.depth} by {self.down}x"
             f"{self.across} stages {self.stages} lag {self.lag} split {self.split}"
+            + (" kept" if self.kept else "")
         )
 
     @property
@@ -71,7 +74,8 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         partials = 4 * self.split * self.share * self.columns + 16 if self.split > 1 else 0
-        return self.stages * (self.rows + self.columns) * self.row_bytes + partials
+        rows = self.stages * self.rows + (self.kept or self.stages) * self.columns
+        return rows * self.row_bytes + partials
 
     def steps(self, problem: Problem) -> int:
         return -(-problem.sizes[3] // (self.depth * self.split))
@@ -103,32 +107,36 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     # Full float32 accuracy needs its operands split, which happens in registers.
     is_deferred = target.tile_products and atom.lanes > 1 and atom.operand != F32
     shapes = _TEAM_SHAPES if is_deferred else _SUBGROUP_SHAPES if atom.lanes > 1 else _THREAD_SHAPES
-    row_bytes = _row_bytes(depth * atom.operand.itemsize, atom, is_deferred)
-    units = target.rates.units
+    depth_bytes, units = depth * atom.operand.itemsize, target.rates.units
+    row_bytes = _row_bytes(depth_bytes, atom, is_deferred)
     for high, wide, down, across in shapes:
         tiles = batch * -(-rows // high) * -(-columns // wide)
         is_wasteful = -(-columns // wide) * wide > 1.35 * columns + 8 or high > max(1.5 * rows, 64)
         is_crumbled = tiles > 16 * units and wide < min(columns, 64)
         if is_wasteful or is_crumbled or down * across * atom.lanes > target.max_threads:
             continue
-        for split in (1, 2, 3, 4, 6, 8):
-            steps = -(-depth * atom.operand.itemsize // (row_bytes * split))
-            can_split = split <= target.max_cluster and isinstance(problem.depth, int)
-            if split > 1 and not (
-                can_split and high * wide <= 128 * 96 and steps >= 2 and tiles * split <= 2 * units
-            ):
-                break
-            is_even = (split - 1) * -(-high // split) < high and split * steps * row_bytes < (
-                1.2 * depth * atom.operand.itemsize
-            )
-            if (split > 1 and not is_even) or steps > target.max_loop_iterations // 2 > 0:
+        can_split = isinstance(problem.depth, int) and high * wide <= 128 * 96
+        most = min(target.max_cluster, 2 * units // tiles) if can_split else 1
+        for split, steps in _splits(depth_bytes / row_bytes, high, most):
+            if steps > target.max_loop_iterations // 2 > 0:
                 continue
-            for stages, lag in _rings(problem, target, steps, is_deferred, tiles * split):
+            for stages, kept in _rings(problem, target, steps, tiles * split):
+                lag = int(is_deferred and steps > 1 and (stages >= 4 or stages == steps))
                 tiling = Tiling(
-                    atom, high, wide, down, across, row_bytes, stages, lag, split, is_deferred
+                    atom, high, wide, down, across, row_bytes, stages, kept, lag, split, is_deferred
                 )
                 if tiling.shared_bytes <= target.max_shared_bytes:
                     yield tiling
+
+
+def _splits(depth: float, rows: int, most: int) -> Iterator[tuple[int, int]]:
+    """(workgroups that share k, steps of each), where `depth` steps cover all of k."""
+    yield 1, ceil(depth)
+    for split in (2, 3, 4, 6, 8):
+        steps = ceil(depth / split)
+        all_have_rows = (split - 1) * -(-rows // split) < rows
+        if split <= most and steps >= 2 and all_have_rows and split * steps < 1.2 * depth:
+            yield split, steps
 
 
 def _row_bytes(depth_bytes: int, atom: Atom, is_deferred: bool) -> int:
@@ -139,16 +147,18 @@ def _row_bytes(depth_bytes: int, atom: Atom, is_deferred: bool) -> int:
     return 64 if depth_bytes < 512 and -depth_bytes % 128 >= 64 else 128
 
 
-def _rings(
-    problem: Problem, target: Target, steps: int, is_deferred: bool, workgroups: int
-) -> list[tuple[int, int]]:
-    """(stages, lag). Deep rings serve kernels with few workgroups, which latency limits."""
-    if not target.async_copy:
-        depths = [2]
-    elif workgroups <= 2 * target.rates.units:
-        depths = [3, 4, 6, 9, 12, 18]
-    else:
-        depths = [2, 3, 4]
-    if isinstance(problem.depth, int):
-        depths = list(dict.fromkeys(min(stages, steps) for stages in depths))
-    return [(n, int(is_deferred and steps > 1 and (n >= 4 or n == steps))) for n in depths]
+def _rings(problem: Problem, target: Target, steps: int, workgroups: int) -> list[tuple[int, int]]:
+    """(stages, steps of weights kept). Deep rings serve few workgroups, which latency limits."""
+    is_brief = workgroups <= 2 * target.rates.units
+    depths = [2] if not target.async_copy else [3, 4, 6, 9, 12] if is_brief else [2, 3, 4]
+    if not isinstance(problem.depth, int):
+        return [(stages, 0) for stages in depths]
+    rings = [(stages, 0) for stages in dict.fromkeys(min(stages, steps) for stages in depths)]
+    is_early = target.dependent_launch and workgroups <= target.rates.units
+    if (
+        is_early
+        and problem.layer.has_packed_weights
+        and problem.weights.dtype == problem.atom.operand
+    ):
+        rings += [(stages, steps) for stages in (4, 6, 8) if stages < steps]
+    return rings
