@@ -66,6 +66,16 @@ def test_the_factor_in_gelu_is_accurate(runtime):
     assert np.abs(found - [math.erfc(-float(number) / 2) for number in x]).max() < 4e-7
 
 
+def test_a_whole_quotient_stays_whole_when_it_is_rounded(runtime):
+    k, i = threads(runtime.target, 256)
+    x, y = k.buffer("x", F32, 256, "input")[i], k.buffer("y", I32, 512, "output")
+    y[i], y[256 + i] = x * 3 / x, maths.floor(x * 41 / 41)
+    buffers = [buffer("x", "input", 256), buffer("y", "output", (2, 256), I32)]
+    values = np.arange(1, 257, dtype=F32)
+    [found] = runtime.load(program(runtime.target, buffers, [k.finish()]), {}).run([values])
+    assert_array_equal(found, [np.full(256, 3), values])
+
+
 def test_one_buffer_holds_several_types_and_literals_are_exact(runtime):
     halves, floats = np.arange(64, dtype=F16), np.arange(64, dtype=F32) / 3
     literals = np.array([0.1, 1e-7, -3.4028235e38, 16777216, 1 / 3, 7.038531e-26], F32)
