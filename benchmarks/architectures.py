@@ -152,7 +152,7 @@ def _path(folder: Path, name: str, batch: int, dynamo: bool = False) -> Path:
 
 
 def exported(folder: Path, name: str, batch: int) -> Path:
-    """The ONNX file, made once however many ask, in a process that keeps PyTorch out of this one."""
+    """The ONNX file, made once however many ask, and in another process."""
     path = _path(folder, name, batch)
     folder.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:

@@ -23,7 +23,7 @@ ROUNDS = 3
 
 @dataclass
 class Contender:
-    """`outputs` are for the first input. A call that returns a float has timed itself, in seconds."""
+    """`outputs` are for the first input. A call may time itself, and return the seconds."""
 
     calls: dict[str, Callable[[], Any]]
     outputs: Sequence[np.ndarray] = ()

@@ -86,11 +86,12 @@ def litert(settings: Settings) -> Iterator[Table]:
 def _against_torch(
     settings: Settings, title: str, names: str, batch: int, precision: str, *bars: float
 ) -> Iterator[Table]:
+    device = settings.devices[0] if settings.devices else "cuda"
     if precision in settings.precisions:
         rows = [
             _row(
                 workload, precision,
-                Job(ours.model, (workload, (settings.devices or ["cuda"])[0], precision, settings.tune)),
+                Job(ours.model, (workload, device, precision, settings.tune)),
                 Job(peers.torch_compile, (workload, precision)),
             )
             for workload in (Exported(name, batch, settings.exports) for name in names.split())
@@ -160,10 +161,8 @@ def start(settings: Settings) -> Iterator[Table]:
     gpus = [device for device in devices if device != "cpu"]
 
     def rows(chosen: Sequence[str], is_warm: bool, *peer_jobs: Job) -> list[Row]:
-        return [
-            Row(f"{workload} on `{device}`", Job(startup.first_result, (workload, device, is_warm)), peer_jobs)
-            for device in chosen
-        ]  # fmt: skip
+        jobs = {name: Job(startup.first_result, (workload, name, is_warm)) for name in chosen}
+        return [Row(f"{workload} on `{name}`", job, peer_jobs) for name, job in jobs.items()]
 
     peer = Job(startup.first_result, (workload, None, True))
     yield Table("First result, warm cache", "LiteRT GPU", rows(gpus, True, peer), least=1)

@@ -31,7 +31,7 @@ from fusewright.core.processors import processor_target
 from fusewright.core.target import Target
 from fusewright.dialects.c_helpers import LIBM, SCALARS, Helpers, Type
 from fusewright.dialects.printer import Printer, bare
-from fusewright.lang import affine, expansions
+from fusewright.lang import affine, expansions, maths
 from fusewright.lang.ir import Function, Memory, Statement
 from fusewright.lang.semantics import PREDICATES
 from fusewright.lang.values import TRUE, Value, bitcast, const, node
@@ -115,10 +115,12 @@ class CPrinter(Printer):
             f"\nfw_inline void run_workgroup(\n    {parameters}) {{\n{arrays}{body}\n}}\n\n"
             f"void {self.name}(char *const *memory, const void *scalars, char *shared,\n"
             "    const int32_t *grid, int64_t first, int64_t last) {\n"
-            "    int at[3] = {first % grid[0], first / grid[0] % grid[1], first / grid[0] / grid[1]};\n"
+            "    int64_t row = first / grid[0];\n"
+            "    int at[3] = {first % grid[0], row % grid[1], row / grid[1]};\n"
             "    for (; first < last; first++) {\n"
             f"        {threads}run_workgroup({', '.join(passed)});\n"
-            "        if (++at[0] == grid[0] && (at[0] = 0, ++at[1] == grid[1])) at[1] = 0, at[2]++;\n"
+            "        if (++at[0] == grid[0]) at[0] = 0, at[1]++;\n"
+            "        if (at[1] == grid[1]) at[1] = 0, at[2]++;\n"
             "    }\n}\n"
         )
         return comment + _PRELUDE + _typedefs(code) + code
@@ -164,6 +166,8 @@ class CPrinter(Printer):
                 _lanes(value, first, min(step, width - first)) for first in range(0, width, step)
             )
             return node("join", dtype, width, tuple(parts))
+        if op == "sigmoid":  # The exponential may overflow here, which rightly gives zero.
+            return 1 / (1 + maths.exp(-args[0]))
         if op in ("exp", "exp2") and dtype == F32:
             split = expansions.exp_parts if op == "exp" else expansions.exp2_parts
             return node("scale", dtype, width, split(args[0]))
@@ -342,6 +346,12 @@ class CPrinter(Printer):
     def emit_forever(self, statement: Statement) -> None:
         with self.block("for (;;)"):
             self.statements(statement.bodies[0])
+
+    def emit_prefetch(self, statement: Statement) -> None:
+        memory, dtype = statement.data
+        if memory in self.names:
+            address = self.address(memory, statement.operands[0], dtype)
+            self.line(f"__builtin_prefetch({bare(address)}, 0, 2);")
 
     def emit_barrier(self, statement: Statement) -> None:
         raise UnsupportedError("a workgroup on the cpu is one thread, so it can have no barrier")

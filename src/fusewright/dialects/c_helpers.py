@@ -16,9 +16,10 @@ SCALARS = {
     BOOL: "_Bool", I8: "int8_t", U8: "uint8_t", I16: "int16_t", U16: "uint16_t", I32: "int",
     U32: "unsigned", I64: "int64_t", U64: "uint64_t", F16: "uint16_t", F32: "float", F64: "double",
 }  # fmt: skip
-LIBM = frozenset(
-    "atan2 ceil cos erf exp exp2 expm1 floor log log1p log2 mod pow rint sin sqrt tanh trunc".split()  # noqa: SIM905
-)
+LIBM = frozenset({
+    "atan2", "ceil", "cos", "erf", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "mod",
+    "pow", "rint", "sin", "sqrt", "tanh", "trunc",
+})  # fmt: skip
 
 _AVX512 = "__AVX512VL__ && __AVX512BW__ && __AVX512DQ__"
 _NEON = "__aarch64__"
@@ -276,7 +277,8 @@ def _x86(op: str, result: Type, source: Type) -> Variant | None:
     elif op == "narrow_half":
         text, needs = "vcvtps2ph $0,", "__F16C__"
     elif op == "convert" and source.dtype.itemsize < 4:
-        text = f"vpmov{'z' if source.dtype.kind == 'u' else 's'}x{_SIZE_LETTERS[source.dtype.itemsize]}d"
+        extension = "zx" if source.dtype.kind == "u" else "sx"
+        text = f"vpmov{extension}{_SIZE_LETTERS[source.dtype.itemsize]}d"
     elif op == "convert" and result.nbytes < 16:
         return needs, _gather_low_bytes(result, source)
     elif op == "convert":
@@ -368,5 +370,6 @@ def _neon(op: str, result: Type, source: Type) -> Iterator[Variant]:
     elif op == "convert" and result.dtype.itemsize == 1:
         yield (
             _NEON,
-            f"return ({result})((uint32x2_t)vmovn_s16(vcombine_s16(vmovn_s32(a), vmovn_s32(a))))[0];",
+            "int16x4_t halves = vmovn_s32(a);\n"
+            f"return ({result})((uint32x2_t)vmovn_s16(vcombine_s16(halves, halves)))[0];",
         )

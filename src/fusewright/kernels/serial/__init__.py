@@ -92,10 +92,10 @@ def _layouts(chain: Chain) -> Iterator[Layout]:
 
 
 def _cuts(space: Shape, units: int, by_matrix: bool) -> list[tuple[int, ...]]:
-    """Pieces along each axis: the first axes are cut up wholly, the next in part, and perhaps the last."""
+    """Pieces along each axis: the first few are cut wholly, the next and the last in part."""
     extents = [max(hint(extent), 1) for extent in space]
     counts = {units * n for n in (1, 2, 3, 4)} | {1, 2, 4, 7, 8, 14} | {16 << n for n in range(20)}
-    found = {}
+    found: dict[tuple[int, ...], None] = {}
     for axis in range(len(extents) - 1 if by_matrix else 0, len(extents)):
         later = extents[axis + 1 :]
         for count in sorted(n for n in counts | {extents[axis]} if n <= extents[axis]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import ceil, prod
 
 import numpy as np
 
@@ -16,16 +17,19 @@ from fusewright.kernels.layers import Layer
 from fusewright.kernels.serial.boxes import Run
 from fusewright.kernels.serial.stages import Stage, Tile
 from fusewright.kernels.tiling import batches
+from fusewright.lang.arrays import Array
 from fusewright.lang.indexing import unflatten
+from fusewright.lang.ir import Statement
 from fusewright.lang.values import TRUE, Value, apply, cast, const, iota, splat
 
 _UNROLLED_PRODUCTS = 96
+_MOST_RUNS_TO_PREFETCH = 64
 _PANEL_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """One instruction multiplies `depth` inputs, held as `operand` plus `shift`, by as many weights."""
+    """One instruction takes `depth` inputs, held as `operand` with `shift` added."""
 
     op: str
     depth: int
@@ -55,8 +59,16 @@ def filters_of(layer: Layer, data: HostArray) -> HostArray:
     return by_output.reshape(layer.groups, -1, layer.taps, int(layer.depth))
 
 
-# (tap, step of depth) gives a vector of weights for each of the tile's.
-Panel = Callable[[Value, Value], list[Value]]
+@dataclass(frozen=True)
+class Panel:
+    """The weights of one tile of channels."""
+
+    starts: list[Value]  # What each vector's sums start from.
+    load: Callable[[Value, Value], list[Value]]  # Each vector's weights for a tap and a step.
+    successor: tuple[Array, Value, int] | None = None  # The next panel's array, index and size.
+
+
+Weights = Callable[[Sequence[Value]], Panel]
 
 
 def dense(stage: Stage, site: Site) -> None:
@@ -64,23 +76,50 @@ def dense(stage: Stage, site: Site) -> None:
     weights = (_packed if stage.layer.has_packed_weights else _run_time)(stage, site, how)
     if stage.step.channels_outside:
         for vectors in stage.tiles():
-            starts, panel = weights(vectors)
+            panel = weights(vectors)
+            prefetch = _prefetcher(stage, panel)
             for run in stage.runs():
-                stage.finish(run, vectors, _sums(stage, how, run, starts, panel))
+                stage.finish(run, vectors, _sums(stage, how, run, panel, prefetch))
     else:
         for run in stage.runs():
             for vectors in stage.tiles():
-                stage.finish(run, vectors, _sums(stage, how, run, *weights(vectors)))
+                stage.finish(run, vectors, _sums(stage, how, run, weights(vectors), None))
+
+
+def _prefetcher(stage: Stage, panel: Panel) -> Callable[[float], None] | None:
+    """Fetches the next panel bit by bit while this one is in use, or its first run would stall.
+
+    The argument is the part of one run's work that is about to be done.
+    """
+    runs = prod(size.most for size in stage.box.sizes) // stage.step.run
+    if panel.successor is None or not 2 <= runs <= _MOST_RUNS_TO_PREFETCH:
+        return None
+    array, start, size = panel.successor
+    ahead, line = stage.k.variable(start), 64 // array.dtype.itemsize
+
+    def prefetch(part: float) -> None:
+        count = ceil(size * part / runs)
+        for offset in range(0, count, line):
+            operands = (ahead.value + offset,)
+            stage.k.emit(Statement("prefetch", (), operands, data=(array.memory, array.dtype)))
+        ahead.value += count
+
+    return prefetch
 
 
 def _sums(
-    stage: Stage, how: Arithmetic, run: Run, starts: Sequence[Value], panel: Panel
+    stage: Stage, how: Arithmetic, run: Run, panel: Panel, prefetch: Callable[[float], None] | None
 ) -> list[list[Value]]:
     k, layer, width = stage.k, stage.layer, stage.strip.channels.width
-    sums = [[k.variable(splat(start, width)) for start in starts] for _ in range(run.length)]
+    sums = [[k.variable(splat(start, width)) for start in panel.starts] for _ in range(run.length)]
     steps, base = ceil_div(layer.depth, how.depth), stage.strip.group * layer.depth
-    unroll = max(min(_UNROLLED_PRODUCTS // 2 // (run.length * len(starts)), 4), 1)
-    is_short = isinstance(steps, int) and steps * run.length * len(starts) <= _UNROLLED_PRODUCTS
+    products = run.length * len(panel.starts)
+    if isinstance(steps, Symbolic):
+        unroll = 1
+    elif steps * products <= _UNROLLED_PRODUCTS:
+        unroll = steps
+    else:
+        unroll = min(max(_UNROLLED_PRODUCTS // 2 // products, 1), 4)
 
     def element(position: list[Value], mask: Value, step: Value) -> Value:
         if how.depth > 1:
@@ -89,10 +128,11 @@ def _sums(
         return cast(stage.input.load(position, base + step, mask, layer.fill), stage.dtype)
 
     for tap, places in _taps(stage, run, skips=layer.fill == 0 and not how.shift):
-        size = 1 if isinstance(steps, Symbolic) else steps if is_short else unroll
-        for batch in batches(k, steps, size):
+        for batch in batches(k, steps, unroll):
+            if prefetch is not None:
+                prefetch(len(batch) / hint(steps) / layer.taps)
             for step in batch:
-                right = panel(tap, step)
+                right = panel.load(tap, step)
                 for (position, mask), row in zip(places, sums, strict=True):
                     left = element(position, mask, step)
                     for total, weight in zip(row, right, strict=True):
@@ -118,9 +158,6 @@ def _taps(
                 edge = stage.edge_mask(axis, at, offset * stride, remaining * stride)
                 places.append(([*outer, at], mask & edge))
             yield first_tap + tap, places
-
-
-Weights = Callable[[Sequence[Value]], tuple[list[Value], Panel]]
 
 
 def _packed(stage: Stage, site: Site, how: Arithmetic) -> Weights:
@@ -150,20 +187,23 @@ def _packed(stage: Stage, site: Site, how: Arithmetic) -> Weights:
         return np.asarray(by_lane(data).sum((2, 3), I32) * np.int32(-how.shift))
 
     array = site.packed(layer.weights, pack)
+    sums = site.packed(layer.weights, excess) if how.shift else None
 
-    def weights(vectors: Sequence[Value]) -> tuple[list[Value], Panel]:
+    def weights(vectors: Sequence[Value]) -> Panel:
         first = stage.strip.group * total + vectors[0]
 
-        def panel(tap: Value, step: Value) -> list[Value]:
+        def load(tap: Value, step: Value) -> list[Value]:
             start = first * (taps * steps) + (tap * steps + step) * len(vectors)
             loaded = (array[(start + j) * width + iota(width)] for j in range(len(vectors)))
             return [cast(vector, stage.dtype) for vector in loaded]
 
-        if not how.shift:
-            return [const(0, stage.dtype)] * len(vectors), panel
-        assert layer.weights is not None
-        starts = site.packed(layer.weights, excess)
-        return [starts[(first + j) * width + iota(width)] for j in range(len(vectors))], panel
+        starts = [const(0, stage.dtype)] * len(vectors)
+        if sums is not None:
+            starts = [sums[(first + j) * width + iota(width)] for j in range(len(vectors))]
+        size = taps * steps * width
+        return Panel(
+            starts, load, (array, (first + len(vectors)) * size + array.offset, across * size)
+        )
 
     return weights
 
@@ -183,7 +223,7 @@ def _run_time(stage: Stage, site: Site, how: Arithmetic) -> Weights:
     )
     held = k.shared("panel", stage.dtype, int(size)) if gathers else None
 
-    def weights(vectors: Sequence[Value]) -> tuple[list[Value], Panel]:
+    def weights(vectors: Sequence[Value]) -> Panel:
         def direct(tap: Value, step: Value) -> list[Value]:
             loaded = []
             for channel, mask in map(channels.lanes, vectors):
@@ -199,10 +239,10 @@ def _run_time(stage: Stage, site: Site, how: Arithmetic) -> Weights:
 
         zeros = [const(0, stage.dtype)] * len(vectors)
         if held is None:
-            return zeros, direct
+            return Panel(zeros, direct)
         with k.loop(layer.taps, unroll=1) as tap, k.loop(layer.depth, unroll=1) as step:
             for place, value in zip(places(tap, step), direct(tap, step), strict=True):
                 held[place] = value
-        return zeros, lambda tap, step: [held[place] for place in places(tap, step)]
+        return Panel(zeros, lambda tap, step: [held[place] for place in places(tap, step)])
 
     return weights

@@ -1,4 +1,4 @@
-"""The dense stage for a few output channels: vectors run along the depth, and are summed at the end.
+"""The dense stage for a few output channels: vectors run along the depth, and are summed last.
 
 In a padded tile the taps of a row lie side by side, so they count as one long depth.
 """

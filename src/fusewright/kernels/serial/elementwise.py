@@ -1,4 +1,4 @@
-"""The kernel of a group that has no anchor, as nested loops, so that rows share their index work."""
+"""The kernel of a group with no anchor, as nested loops, so that a row's indices are found once."""
 
 from __future__ import annotations
 

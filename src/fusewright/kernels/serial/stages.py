@@ -14,7 +14,7 @@ from fusewright.kernels.layers import Layer
 from fusewright.kernels.serial.boxes import Box, Run, Strip
 from fusewright.lang.arrays import Array
 from fusewright.lang.indexing import Coords, flatten, inside, reshape_coords
-from fusewright.lang.values import TRUE, Operand, Value, cast, iota, splat
+from fusewright.lang.values import TRUE, Operand, Value, as_value, cast, iota, splat
 from fusewright.lang.writer import Writer
 
 
@@ -61,7 +61,8 @@ class Tile:
         return row * self.pitch - self.strip.start + channel
 
     def load(self, position: Coords, channel: Value, mask: Operand, fill: Operand) -> Value:
-        return self.array.load(self.index(position, channel), mask, shifted(fill, self.shift))
+        filler = shifted(cast(fill, register_dtype(self.array.dtype)), self.shift)
+        return self.array.load(self.index(position, channel), mask, filler)
 
     def word(self, position: Coords, channel: Value, mask: Operand, fill: int) -> Value:
         """The narrow elements from `channel` on, as one int32."""
@@ -76,7 +77,7 @@ class Tile:
 
 
 def shifted(x: Operand, shift: int) -> Value:
-    return x + shift if shift else x  # type: ignore[return-value]
+    return as_value(x) + shift if shift else as_value(x)
 
 
 @dataclass(frozen=True)

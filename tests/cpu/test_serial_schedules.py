@@ -1,0 +1,60 @@
+"""The CPU's schedules as each family of processor gets them: checked, and really run."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from support.cases import verify
+from support.graphs import run_checked
+from support.processors import Processor
+
+from fusewright.compiler import compile_graph
+from fusewright.core.dtypes import F32, I8, I16, I32
+from fusewright.core.processors import processor_target
+from fusewright.graph import ops
+from fusewright.graph.evaluate import evaluate
+from fusewright.graph.rewrites import optimize
+from fusewright.graph.tensor import Graph, placeholder
+
+ARCHITECTURES = ["avx512_vnni", "avx2", "neon_dot", "generic"]
+
+
+@pytest.mark.parametrize("family", ["matmul", "conv", "pool", "chain", "movement"])
+@pytest.mark.parametrize("seed", range(8))
+def test_checked(family, seed):
+    target = processor_target(ARCHITECTURES[seed % 4], 3)
+    for candidate in (0, 3):
+        verify(family, seed, target, partial(run_checked, target), candidate)
+
+
+def blocks():
+    """An inverted residual block and a one-channel head, in floats and in integers."""
+    rng = np.random.default_rng(0)
+
+    def layer(x, outputs, size, groups=1, weights=I8):
+        shape = (outputs, size, size, x.shape[-1] // groups)
+        if x.dtype == F32:
+            w = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype(F32)
+            return ops.clip(ops.conv(x, w, 1, "same", groups=groups) + 0.1, -1.0, 6.0)
+        w = rng.integers(-128, 128, shape) * (2 if weights == I16 else 1)
+        total = ops.conv(x, w.astype(weights), 1, "same", groups=groups, fill=-7)
+        return ops.astype(ops.elementwise(lambda v: v >> 10, total, dtype=I32), I8)
+
+    shape, inputs, outputs = (1, 9, 13, 3), [], {}
+    for dtype in (F32, I8):
+        inputs.append(placeholder(str(dtype), shape, dtype))
+        stem = layer(inputs[-1], 24, 3)
+        block = layer(layer(layer(stem, 88, 1), 88, 3, 88, I16), 24, 1) + stem
+        outputs |= {f"block {dtype}": block, f"head {dtype}": layer(block, 1, 3)}
+    arrays = [rng.normal(size=shape).astype(F32), rng.integers(-128, 128, shape, I8)]
+    return optimize(Graph(inputs, outputs)), arrays
+
+
+@pytest.mark.parametrize("name", ["gcc avx512_vnni", "clang avx2", "gcc avx2_vnni", "gcc neon_dot"])
+def test_blocks_run_on_each_processor(name, tmp_path, missing):
+    processor, (graph, arrays) = Processor(name, tmp_path, missing), blocks()
+    program = compile_graph(graph, processor.target).bind({})
+    assert any("dense" in d.schedule and "depthwise" in d.schedule for d in program.dispatches)
+    expected = evaluate(graph.results, dict(zip(graph.inputs, arrays, strict=True)))
+    for actual, reference in zip(processor.run(program, arrays), expected, strict=True):
+        np.testing.assert_allclose(actual, reference, atol=1e-5)
