@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.cases import FAMILIES, verify
 from support.graphs import run_on
+from support.programs import buffer, program
 
 import fusewright as fw
 from fusewright.compiler import compile_graph
@@ -16,6 +17,7 @@ from fusewright.graph import ops
 from fusewright.graph.evaluate import evaluate
 from fusewright.graph.rewrites import optimize
 from fusewright.graph.tensor import Graph, placeholder
+from fusewright.lang.writer import Writer
 
 LIMITS = (
     "max_threads",
@@ -114,3 +116,22 @@ def test_tensors_live_in_textures_where_they_can(runtime, budget, kind, precisio
     assert not textures(replace(target, texture_limits=((kind, (4, 4, 4)),)))
     [result] = run_within(runtime, target, graph, [data], precision)
     assert_allclose(result, expected, atol=1e-2 if precision == "fp16" else 1e-5)
+
+
+def test_threads_branch_apart_after_a_barrier_in_a_folded_grid(runtime, budget):
+    k = Writer("folded", replace(budget, max_grid=4), 32)
+    group, thread = k.workgroups(7), k.thread_id()
+    tile = k.shared("tile", I32, 32)
+    tile[thread] = thread + group
+    k.barrier()
+    out, value = k.buffer("y", I32, 7 * 32, "output"), tile[31 - thread]
+    out.store(group * 32 + thread, value, thread < 20)
+    out.store(group * 32 + thread, value + 1, thread == 25)
+    state, y = runtime.allocate(7 * 32 * 4), np.full((7, 32), -1, I32)
+    state.write(y)
+    built = program(budget, [buffer("y", "state", y.shape, I32)], [k.finish()])
+    runtime.load(built, {"y": state}).run([])
+    state.read(y)
+    thread = np.arange(32)
+    value = 31 - thread + np.arange(7)[:, None]
+    assert_array_equal(y, np.select([thread < 20, thread == 25], [value, value + 1], -1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from fusewright.core.dtypes import F32, I32, U32, DType
@@ -10,7 +11,7 @@ from fusewright.core.program import Texture
 from fusewright.core.target import Target
 from fusewright.dialects.portable import TEXTURE_LIMITS, PortablePrinter, indented
 from fusewright.dialects.printer import Printer, bare
-from fusewright.lang.ir import Memory, Statement
+from fusewright.lang.ir import Function, Memory, Statement, all_statements
 from fusewright.lang.textures import texel_dtype
 
 TARGET = Target("opencl", narrow_access=True, int64=True, texture_limits=TEXTURE_LIMITS)
@@ -53,6 +54,22 @@ _SHUFFLES = {
 }
 
 
+def _closed(body: list[Statement]) -> list[Statement]:
+    """Each branch that holds a barrier also ends with one.
+
+    Otherwise PoCL sends all threads the first thread's way at the branches after that barrier.
+    """
+    statements = []
+    for statement in body:
+        bodies = tuple(map(_closed, statement.bodies))
+        for branch in bodies if statement.op == "if" else ():
+            ops = {nested.op for nested in all_statements(branch)}
+            if "barrier" in ops and "return" not in ops and branch[-1].op != "barrier":
+                branch.append(Statement("barrier"))
+        statements.append(replace(statement, bodies=bodies) if bodies else statement)
+    return statements
+
+
 class OpenClPrinter(PortablePrinter):
     OPS: ClassVar = {
         **Printer.OPS,
@@ -85,6 +102,9 @@ class OpenClPrinter(PortablePrinter):
         "compare_exchange": "atomic_cmpxchg(&{element}, {expected}, {value})",
     }
     BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+
+    def prepare(self, function: Function) -> Function:
+        return super().prepare(replace(function, body=_closed(function.body)))
 
     def source(self, body: str, comment: str) -> str:
         # Contraction would let constant sizes change the rounding.

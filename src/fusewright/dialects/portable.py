@@ -6,14 +6,14 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fusewright.core.dtypes import BOOL, F32, HALF_MAX, I32, U32, DType
+from fusewright.core.dtypes import F32, HALF_MAX, I32, U32
 from fusewright.core.program import Texture
 from fusewright.dialects.int64 import emulate_int64
 from fusewright.dialects.printer import Printer, bare
-from fusewright.lang import affine, maths
+from fusewright.lang import maths
 from fusewright.lang.ir import Function, Memory, Statement
 from fusewright.lang.textures import lower_textures, texel_dtype
-from fusewright.lang.values import TRUE, Value, bitcast, const, node, select
+from fusewright.lang.values import Value, bitcast, const, node, select
 
 TEXTURE_LIMITS = (("2d", (2048, 2048, 1)), ("2d_array", (2048, 2048, 256)), ("3d", (256, 256, 256)))
 
@@ -22,8 +22,6 @@ class PortablePrinter(Printer):
     """`OPS` must spell `fmin` and `fmax`, which may do anything with a NaN."""
 
     SKIPS_ROUNDING: ClassVar[bool] = False  # Drivers may drop a conversion to half and back.
-    SELECTS_LOADS = False
-    _condition = ""  # Of the load that is being written.
 
     def prepare(self, function: Function) -> Function:
         function = super().prepare(lower_textures(function))
@@ -38,30 +36,6 @@ class PortablePrinter(Printer):
         for operand in value.args:
             result = select(maths.isnan(operand), operand, result)
         return result
-
-    def emit_load(self, statement: Statement) -> None:
-        """A masked load reads element 0 and discards it: behind a branch it would be waited for."""
-        mask = statement.operands[1]
-        if self.SELECTS_LOADS and mask is not TRUE:
-            self._condition = self.texts[mask] = self.bind(self.text(mask), BOOL)
-        super().emit_load(statement)
-        self._condition = ""
-
-    def element(self, memory: Memory, index: Value, dtype: DType, width: int) -> str:
-        if not self._condition:
-            return super().element(memory, index, dtype, width)
-        position = self.text(affine.divide(index, const(width)))
-        return f"{self.names[memory]}[{bare(self._chosen(position, self.literal(0, I32)))}]"
-
-    def masked(self, mask: Value, text: str, fills: Sequence[str], dtype: DType) -> str:
-        if not self._condition:
-            return super().masked(mask, text, fills, dtype)
-        fill = fills[0] if len(fills) == 1 else self.vector(dtype, fills)
-        loaded = self.declare(text, dtype, len(fills))
-        return self.declare(self._chosen(loaded, fill), dtype, len(fills))
-
-    def _chosen(self, then: str, otherwise: str) -> str:
-        return str(self.OPS["select"]).format(self._condition, then, otherwise)
 
     def length(self, memory: Memory) -> int:
         """The elements of a shared or local memory, where memories are typed arrays."""

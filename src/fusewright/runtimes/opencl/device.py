@@ -189,7 +189,7 @@ class OpenClDevice(QueuedDevice):
             return list(pool.map(self._compile, kernels))
 
     def _compile(self, kernel: Kernel) -> Any:
-        options = b"-cl-std=CL2.0" if self.target.architecture == "khr" else b""
+        options = b"-w -cl-std=CL2.0" if self.target.architecture == "khr" else b"-w"
         key = disk.key(self.api, self.identity, options, kernel.source)
         # `cl.Program` adds a cache of its own, which holds pickles.
         if stored := disk.read(key):

@@ -251,18 +251,14 @@ class WebGpuDevice(QueuedDevice):
         return Pipeline(pipeline, layout)
 
     def _module(self, source: str) -> Any:
-        """Without the counter that wgpu adds to every loop, which keeps drivers from unrolling."""
+        """Without wgpu's index clamps and loop counters, which cost up to a quarter of the time."""
         text = ffi.new("char[]", code := source.encode())
         wgsl = ffi.new("WGPUShaderSourceWGSL *")
         wgsl.chain.sType, wgsl.code = lib.WGPUSType_ShaderSourceWGSL, (text, len(code))
         descriptor = ffi.new("WGPUShaderModuleDescriptor *")
         descriptor.nextInChain = ffi.addressof(wgsl, "chain")
-        module = checked.wgpuDeviceCreateShaderModuleTrusted(
-            self._device._internal, descriptor, self.runtime_checks
-        )
+        module = checked.wgpuDeviceCreateShaderModuleTrusted(self._device._internal, descriptor, 0)
         return native.GPUShaderModule("", module, self._device)
-
-    runtime_checks = 1
 
     # Replay.
 
