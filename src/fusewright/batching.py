@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,7 +45,9 @@ class Batcher:
         def rows() -> Iterable[Sequence[Any]]:
             pairs = zip(finish(), self.shapes, strict=True)
             outputs = [batch.reshape(self.size, *shape) for batch, shape in pairs]
-            return [[batch[i, ...] for batch in outputs] for i in range(len(items))]
+            # Iterating over one axis would give scalars instead of arrays.
+            rows = (x if x.ndim > 1 else [x[i, ...] for i in range(len(x))] for x in outputs)
+            return islice(zip(*rows, strict=True), len(items))
 
         return rows
 
@@ -55,13 +58,13 @@ def map_items(
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, not {batch_size}")
     names = [spec.name for spec in model.outputs]
-    return (dict(zip(names, row, strict=True)) for row in _rows(model, items, batch_size))
+    return (dict(zip(names, row, strict=False)) for row in _rows(model, items, batch_size))
 
 
 def _rows(model: Model, items: Iterable[Any], batch_size: int | None) -> Iterator[Sequence[Any]]:
     failures: list[Exception] = []
-    for signature, group in groupby(_prepared(model, items, failures), _signature):
-        run = iter(group)
+    for signature, group in groupby(_prepared(model, items, failures), itemgetter(0)):
+        run = map(itemgetter(1), group)
         item_bytes = sum(np.prod(shape, dtype=int) * t.itemsize for _, shape, t in signature)
         size = batch_size or max(min(_BATCH, _BATCH_BYTES // max(item_bytes, 1)), 1)
         chunk = list(islice(run, size))
@@ -97,24 +100,29 @@ def _begin(model: Model, batcher: Batcher, chunk: list[Any]) -> Iterator[Sequenc
     return rows()
 
 
-def _prepared(model: Model, items: Iterable[Any], failures: list[Exception]) -> Iterator[list[Any]]:
-    """Each item's checked inputs. A failure ends them, and waits for the earlier results."""
+def _prepared(model: Model, items: Iterable[Any], failures: list[Exception]) -> Iterator[Any]:
+    """Each item's signature and checked inputs. A failure ends them, and is raised in its turn."""
     # A generator, such as a camera's, may refill one array.
     stable = isinstance(items, list | tuple | np.ndarray)
-    specs, accepted = model.inputs, None
+    specs, signature, accepted = model.inputs, None, None
     try:
         for item in items:
+            if type(item) is np.ndarray and (item.shape, item.dtype) == accepted:
+                yield signature, [item if stable else item.copy()]
+                continue
             if isinstance(item, Mapping):
                 inputs = in_order(specs, (), item)
             else:
                 inputs = list(item) if isinstance(item, tuple) else [item]
             if len(inputs) == len(specs):
                 inputs = list(map(_with_batch_axis, inputs, specs))
-            plain = all(type(x) is np.ndarray for x in inputs)
-            if not plain or _signature(inputs) != accepted:
+            if not all(type(x) is np.ndarray for x in inputs) or _signature(inputs) != signature:
                 inputs = checked_inputs(specs, inputs)
-                accepted = _signature(inputs)
-            yield inputs if stable else [x.copy() if type(x) is np.ndarray else x for x in inputs]
+                signature = _signature(inputs)
+            alone = len(inputs) == 1 and inputs[0] is item and type(item) is np.ndarray
+            accepted = (item.shape, item.dtype) if alone else None
+            copies = (x.copy() if type(x) is np.ndarray and not stable else x for x in inputs)
+            yield signature, list(copies)
     except Exception as error:
         failures.append(error)
 

@@ -101,7 +101,7 @@ def compile_whole(
     if segment.handover:
         raise UnsupportedError(
             f"{segment.handover.operator.label} needs the host ({segment.handover.reason}), "
-            "and an export holds only kernels"
+            "so the model can only be compiled on a device"
         )
     # An application binds every input and output, even those that the executor would pass on.
     fed = dict(zip(segment.feeds, segment.graph.inputs, strict=True))

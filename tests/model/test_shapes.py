@@ -45,6 +45,30 @@ def test_later_shapes_reuse_kernels_and_a_frequent_one_keeps_its_bits(runtime, c
     assert compiles[3:] == [{"n0": 33}]
 
 
+def test_specialised_kernels_that_change_the_bits_are_not_used(cpu):
+    scale = [3.0]
+    net = network([spec("x", (None,))], "y", op("Scale", "x", "y", lambda x: x * scale[0]))
+    model = fw.Model(net, cpu)
+    for length in (2, 3, 4):
+        model(random(length))
+    scale[0] = 3.000001
+    for _ in range(engine.SPECIALISE_AFTER // 10 + 2):
+        assert_array_equal(model(random(4))["y"], random(4) * 3)
+
+
+def test_specialising_takes_no_extra_step_of_state(cpu):
+    net = network(
+        [spec("x", (None,))],
+        "y",
+        op("Add", "total x", "total", lambda total, x: total + ops.sum(x)),
+        op("Read", "total", "y", lambda total: total),
+        state={"total": np.zeros(1, np.float32)},
+    )
+    model, lengths = fw.Model(net, cpu), [2, 3] + [4] * 30
+    totals = [model(np.ones(length, np.float32))["y"].item() for length in lengths]
+    assert totals == np.cumsum(lengths).tolist()
+
+
 def test_a_shape_that_fails_a_guard_gets_its_own_program(cpu):
     net = network(
         [spec("x", (None,))], "y", op("Branch", "x", "y", lambda x: x * 2 if x.shape[0] > 9 else -x)

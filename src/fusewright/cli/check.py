@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 # The contents of the named tensors; with no names, the model's outputs.
 Probe = Callable[[Sequence[str]], list[HostArray]]
 
+_NEGLIGIBLE = 5e-7
+
 
 def check(
     model: options.ModelArgument,
@@ -71,9 +73,11 @@ def check(
             for spec, result, wanted in zip(tested.outputs, results, expected, strict=True):
                 gap = relative_error(result, np.asarray(wanted))
                 verdict = plain("ok", "green") if gap <= limit else plain("MISMATCH", "red")
-                rows.append([spec.name, name, f"{gap:.1e}" if gap else "exact", verdict])
-                if gap > limit:
+                if gap > limit and name != "numpy" and _is_rounding(result, wanted):
+                    verdict = plain(f"ok: no value is off by more than {_NEGLIGIBLE:g}", "green")
+                elif gap > limit:
                     mismatches.setdefault(name, spec.name)
+                rows.append([spec.name, name, f"{gap:.1e}" if gap else "exact", verdict])
         if not rows:
             raise InputError("there is nothing to compare with: choose a device other than numpy")
         table(["output", "reference", ">relative error", ""], rows)
@@ -82,7 +86,14 @@ def check(
             return
         for name, output in mismatches.items():
             _name_culprit(tested.source.network(), ours, references[name], name, output, limit)
+        if "numpy" not in mismatches:
+            note("A model that quantises activations while it runs needs a larger --tolerance.")
     raise typer.Exit(1)
+
+
+def _is_rounding(result: HostArray, wanted: HostArray) -> bool:
+    """The peers' fast sigmoids have a small absolute error, which is large beside scores near 0."""
+    return result.shape == wanted.shape and np.allclose(result, wanted, 0, _NEGLIGIBLE)
 
 
 def _probe(model: Model, arrays: Sequence[HostArray]) -> Probe:

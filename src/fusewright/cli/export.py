@@ -27,7 +27,7 @@ def export(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
     values: Annotated[
         list[str] | None,
-        Argument(metavar="[NAME=VALUE]...", help="Inputs to fix, to a number or a .npy file."),
+        Argument(metavar="NAME=VALUE", help="Inputs to fix, to a number or a .npy file."),
     ] = None,
     precision: options.PrecisionOption = options.Precision.fp32,
     shape: Annotated[

@@ -64,7 +64,8 @@ def read_image(
         fit = {Fit.stretch: PIL.Image.Image.resize, Fit.crop: ImageOps.fit, Fit.pad: ImageOps.pad}
         image = fit[how.fit](image, size, PIL.Image.Resampling.BILINEAR)  # type: ignore[operator]
         verb = {Fit.stretch: "resized", Fit.crop: "cropped", Fit.pad: "padded"}[how.fit]
-        steps.append(f"{verb} to {size[0]}x{size[1]}")
+        is_open = not {"W", "H"} <= known.keys()
+        steps.append(f"{verb} to {size[0]}x{size[1]}" + " (--shape changes this)" * is_open)
     pixels = np.atleast_3d(np.asarray(image))
     if how.bgr and mode != "L":
         pixels, mode = pixels[..., [2, 1, 0, 3][: len(mode)]], "BGR" + mode[3:]

@@ -21,7 +21,7 @@ ModelArgument = Annotated[
 InputsArgument = Annotated[
     list[str] | None,
     Argument(
-        metavar="[INPUT]...",
+        metavar="INPUT",
         help="Images, WAV, .npy or .npz files: in order, or as NAME=FILE. NAME=NUMBER fills an "
         "input. With no file, the inputs are seeded random data.",
     ),

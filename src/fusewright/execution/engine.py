@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from fusewright.arrays import Array, to_device
 from fusewright.core.dtypes import HostArray
-from fusewright.core.errors import DeviceError, ModelError
+from fusewright.core.errors import DeviceError, Error, ModelError
 from fusewright.core.program import Program
 from fusewright.execution.host import NUMPY, Evaluation
 from fusewright.execution.stages import Options, Stage, Variant
@@ -38,7 +38,7 @@ class Step:
         program = variant.compiled.program
         self.variant = variant
         self.extents = extents
-        self.general = general  # Its kernels take their extents at run time.
+        self.general = general  # Its kernels take extents at run time, and may yet be specialised.
         self.heat = 0
         self.program = program.bind(extents) if program and extents else program
         buffers = self.program.buffers if self.program else ()
@@ -84,14 +84,33 @@ class Engine:
             step.heat += 10 if self._latest.get(stage) is step else 1
             self._latest[stage] = step
             if step.heat >= SPECIALISE_AFTER:
-                general = step
-                variant = stage.specialise(step.variant, step.extents, values)
-                step = self._steps[key] = Step(variant, step.extents, general=False)
-                with closing(general):  # Afterwards, so that the weights stay on the device.
-                    self.load(step)
+                step = self._steps[key] = self._specialised(stage, step, values)
         if self.trail is not None and step not in self.trail:
             self.trail.append(step)
         return step
+
+    def _specialised(self, stage: Stage, general: Step, values: Sequence[Value]) -> Step:
+        """The step with literal extents, unless the driver's folding of them changes the bits."""
+        variant = stage.specialise(general.variant, general.extents, values)
+        special = Step(variant, general.extents, general=False)
+        keep = general
+        try:
+            with suppress(Error):  # A bad input is reported by the run that follows.
+                if self._bits(general, values) == self._bits(special, values):
+                    keep = special
+        finally:
+            (general if keep is special else special).close()
+        keep.general = False
+        return keep
+
+    def _bits(self, step: Step, values: Sequence[Value]) -> list[bytes]:
+        before = self._state.snapshot()
+        try:
+            results = self._execute(step, values, resident=False, targets={})
+            after = self._state.snapshot()
+            return [np.asarray(x).tobytes() for x in (*results, *after.values())]
+        finally:
+            self._state.reset(before)
 
     @staticmethod
     def _key(stage: Stage, values: Sequence[Value]) -> tuple[Any, ...]:

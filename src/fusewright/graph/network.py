@@ -51,7 +51,7 @@ class Operator:
 
     @property
     def label(self) -> str:
-        return f"{self.kind} {self.name}".strip()
+        return f"{self.kind} {self.name}".strip() if self.name != self.kind else self.kind
 
 
 @dataclass(frozen=True, eq=False)
