@@ -16,7 +16,8 @@ _OPTIONS = {
     "SVDF": "SVDF", "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN", "MULTINOMIAL": "Random",
     "RANDOM_UNIFORM": "Random", "RANDOM_STANDARD_NORMAL": "Random",
     **dict.fromkeys(["AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"], "Pool2D"),
-    **dict.fromkeys(["SUM", "MEAN", *(f"REDUCE_{n}" for n in ("MAX", "MIN", "PROD", "ANY", "ALL"))], "Reducer"),
+    **dict.fromkeys(["SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"], "Reducer"),
+    **dict.fromkeys(["REDUCE_ANY", "REDUCE_ALL"], "Reducer"),
 }  # fmt: skip
 _CLASSES = {name.lower(): name for name in dir(schema) if name.endswith("Options")}
 

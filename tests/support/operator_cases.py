@@ -43,7 +43,11 @@ def window(stride=(1, 1), padding=SAME, activation=NONE, **others):
 @case(kernels=DEFAULT_KERNELS)
 def unary(g):
     x, positive = g.input([3, 5, 7], low=-4, high=4), g.input([3, 5, 7], low=0.1, high=9)
-    for kind in ["ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "HARD_SWISH", "LOGISTIC", "NEG", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "ROUND", "SIGN", "SIN", "SQUARE", "TANH", "ZEROS_LIKE", "GELU"]:
+    for kind in (
+        "ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "GELU", "HARD_SWISH", "LOGISTIC", "NEG",
+        "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "ROUND", "SIGN", "SIN", "SQUARE", "TANH",
+        "ZEROS_LIKE",
+    ):  # fmt: skip
         g.check(kind, x)
     for kind in ("LOG", "SQRT", "RSQRT"):
         g.check(kind, positive)
@@ -150,6 +154,7 @@ def pools_and_norms(g):
     for kind in ("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"):
         g.check(kind, x, **window((2, 3), SAME, RELU6, filterHeight=3, filterWidth=4))
     g.check("AVERAGE_POOL_2D", x, **window(padding=VALID, filterHeight=7, filterWidth=9))
+    g.check("AVERAGE_POOL_2D", x, **window((2, 1), filterHeight=100, filterWidth=31))
     g.check("SOFTMAX", x, beta=0.7)
     g.check("LOG_SOFTMAX", x)
     g.check("L2_NORMALIZATION", x)
@@ -469,7 +474,8 @@ def detection(g):
         options = {
             "max_detections": 6, "max_classes_per_detection": 1 if regular else 2, "num_classes": 3,
             "detections_per_class": 4, "use_regular_nms": regular, "nms_score_threshold": 0.2,
-            "nms_iou_threshold": 0.4, "y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0,
+            "nms_iou_threshold": 0.4,
+            "y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0,
         }  # fmt: skip
         operands = (
             g.input([1, 50, 4]),
@@ -485,5 +491,13 @@ def detection(g):
         )
 
 
-def pool_struct(padding, stride, size):
-    return struct.pack("<10i", padding + 1, stride, stride, size, size, *[0] * 5)
+@case(kernels="AUTO")
+def mediapipe(g):
+    """Only LiteRT's XNNPACK delegate has these, and it needs every shape declared."""
+    x, pooling = g.input([1, 6, 8, 5]), struct.pack("<10i", 2, 2, 2, 2, 2, *[0] * 5)
+    pooled = [g.tensor([1, 3, 4, 5]), g.tensor([1, 3, 4, 5])]
+    g.op("MaxPoolingWithArgmax2D", x, out=pooled, custom=pooling)
+    g.output(pooled[0])
+    g.check("MaxUnpooling2D", g.input([1, 3, 4, 5]), pooled[1], shape=[1, 6, 8, 5], custom=pooling)
+    operands, options = (x, g.weights(3, 2, 2, 5), g.weights(3)), struct.pack("<3i", 1, 2, 2)
+    g.check("Convolution2DTransposeBias", *operands, shape=[1, 12, 16, 3], custom=options)

@@ -127,7 +127,7 @@ def arithmetic(g, dtype):
             g.check(kind, x, y, potScaleInt16=False)
     else:
         g.check("PRELU", a, g.constant(g.random([1, 1, 8], dtype), q=out(1)), q=out(4))
-        for kind in ("EQUAL", "LESS", "GREATER_EQUAL"):
+        for kind in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"):
             g.check(kind, a, c, out=bool)
         divisors = g.input([8], dtype, 20, 100, q=(0.02, 0))
         g.check("DIV", a, divisors, q=out(6), tolerance=1)
@@ -173,6 +173,12 @@ def functions(g, dtype):
         g.check("RSQRT", g.given(np.arange(128).astype(dtype), q=(0.03, 0)), q=out(5))
     if dtype == "int8":
         g.check("ELU", x, q=out(4))
+        g.check("SQRT", g.given(np.arange(128).astype(dtype), q=(0.03, 0)), q=out(2), tolerance=1)
+
+
+@case("int8", kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES")
+def functions_without_a_reference_kernel(g, dtype):
+    g.check("RELU_0_TO_1", every_value(g, dtype), q=parameters(g, dtype, 1))
 
 
 @case("int8", "uint8", "int16")
@@ -312,7 +318,7 @@ def recurrent(g, dtype):
     for kind, outputs, gated, extras in [
         ("UNIDIRECTIONAL_SEQUENCE_LSTM", 8, True, False),
         ("UNIDIRECTIONAL_SEQUENCE_LSTM", 4, False, False),
-        ("LSTM", 4, True, True),
+        ("LSTM", 8, True, True),  # With a projection, LiteRT applies too few peepholes.
     ]:
         x, hidden = activations(g, [2, 6] if kind == "LSTM" else [2, 3, 6], dtype, 2), (1 / 128, -1)
 
@@ -345,7 +351,6 @@ def recurrent(g, dtype):
             intermediates=inner,
             fusedActivationFunction=TANH,
             cellClip=3.0,
-            tolerance=int(extras),
         )
     x = activations(g, [2, 6], dtype)
     times = g.constant(g.random([6, 4], "int16", -900, 900), q=(1e-3, 0))

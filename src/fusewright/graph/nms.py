@@ -22,15 +22,23 @@ def suppress(
     """
     order = np.flatnonzero(scores > score_threshold)
     order = order[np.argsort(-scores[order], kind="stable")]
-    overlaps = _overlaps(boxes[order])
-    alive = np.ones(len(order), bool)
+    # The best few boxes usually fill the quota, and a worse box never affects a better one.
+    width = 16 * max(max_count, 4)
+    while True:
+        kept = _greedy(boxes[order[:width]], max_count, iou_threshold)
+        if len(kept) >= max_count or width >= len(order):
+            return order[kept]
+        width *= 16
+
+
+def _greedy(boxes: HostArray, max_count: int, iou_threshold: float) -> list[int]:
+    overlaps, alive = _overlaps(boxes), np.ones(len(boxes), bool)
     kept: list[int] = []
     while len(kept) < max_count and alive.any():
-        best = int(alive.argmax())
-        kept.append(order[best])
-        alive &= ~(overlaps(best) > iou_threshold)
-        alive[best] = False
-    return np.array(kept, I64)
+        kept.append(int(alive.argmax()))
+        alive[overlaps(kept[-1]) > iou_threshold] = False
+        alive[kept[-1]] = False
+    return kept
 
 
 def suppress_softly(

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from fusewright.core.dtypes import HostArray
 from fusewright.core.errors import ModelError, UnsupportedError
+from fusewright.frontends.custom import lowering
 from fusewright.frontends.tflite import control, operators, storage  # noqa: F401
 from fusewright.frontends.tflite.file import pick, reporting_corruption
 from fusewright.frontends.tflite.quantization import parameters
@@ -155,7 +158,7 @@ class Builder:
         self._check_types([*node.inputs, *node.outputs])
         body.size += 1
         if node.kind in self._custom_ops:
-            self._emit(body, node, _custom(self._custom_ops[node.kind]))
+            self._emit(body, node, lowering(self._custom_ops[node.kind], _attributes(node)))
         elif node.kind in CALLS:
             self._add_call(body, node)
         elif node.kind not in RULES and node.kind not in STATE_OPERATORS:
@@ -277,12 +280,11 @@ def _forward(inputs: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in inputs if tensor is not None]
 
 
-def _custom(function: Callable[..., Any]) -> control.Lower:
-    def lower(inputs: Sequence[Tensor | None]) -> list[Tensor]:
-        results = function(*inputs)
-        return [results] if isinstance(results, Tensor) else list(results)
-
-    return lower
+def _attributes(node: Node) -> dict[str, Any]:
+    """A custom operator's options, if they are a flexbuffer map and not a private format."""
+    with suppress(Exception):  # The decoder has no verifier, and fails in many ways.
+        return dict(flexbuffers.Loads(node.custom_options))
+    return {}
 
 
 def _explain(unsupported: Mapping[str, int]) -> str:

@@ -168,5 +168,18 @@ def reciprocal_of_one_plus(x: Value) -> Value:
     return saturating_shift(guess, 1)
 
 
+def inverse_square_root(x: Value) -> tuple[Value, Value]:
+    """A mantissa and a right shift that multiply by 1 / sqrt(x), found by five Newton steps."""
+    multiply = doubling_high_multiply
+    pairs = ((leading_zeros(maths.maximum(x, 2)) - 1) >> 1) - 1
+    normal = select(pairs < 0, x >> 2, x << (2 * maths.maximum(pairs, 0)))
+    half, guess = rounding_shift(normal >> 1, 1), as_value(1 << 28)
+    for _ in range(5):
+        cube = saturating_shift(multiply(multiply(guess, guess), guess), 6)
+        guess = saturating_shift(multiply(guess, 3 << 27) - multiply(half, cube), 3)
+    mantissa = multiply(guess, _fraction(0.5**0.5)) << maths.maximum(pairs - 11, 0)
+    return select(x > 1, mantissa, ONE), select(x > 1, maths.maximum(11 - pairs, 0), 0)
+
+
 def _fraction(real: float) -> int:
     return round(real * (1 << 31))

@@ -44,9 +44,10 @@ def _checked(info: TensorInfo) -> Quantization:
     if found is None or info.dtype.kind not in "iu":
         raise ModelError(f"tensor {info.key!r} should be quantised")
     least, most = INTEGER_RANGES[info.dtype]
-    if not (0 <= found.scales.min() <= found.scales.max() < np.inf):
+    finest, coarsest, lowest, highest = found.extremes
+    if not 0 <= finest <= coarsest < np.inf:
         raise ModelError(f"tensor {info.key!r} has a negative or infinite scale")
-    if found.zero_points.min() < least or found.zero_points.max() > most:
+    if lowest < least or highest > most:
         raise ModelError(f"tensor {info.key!r} has a zero point outside {info.dtype}")
     return found
 

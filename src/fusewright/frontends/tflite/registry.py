@@ -51,6 +51,7 @@ class Rule:
     function: Callable[..., Any]
     moves: bool = False
     takes_complex: bool = False
+    takes_bool: bool = False
     on_host: str = ""
     updates: Callable[[Node], Sequence[int]] = lambda node: ()
     memory: Callable[[Node], HostArray] | None = None
@@ -124,6 +125,8 @@ def _check_operands(rule: Rule, node: Node) -> None:
         if absent and "None" not in str(parameter.annotation):
             raise ModelError(f"{where} lacks its input '{parameter.name}'")
     uses_complex = any(info and info.is_complex for info in (*node.inputs, *node.outputs))
+    if any(i and i.type == "BOOL" for i in node.inputs) and not (rule.moves or rule.takes_bool):
+        raise ModelError(f"{where} cannot take booleans")
     if uses_complex and not (rule.moves or rule.takes_complex):
         raise UnsupportedError(f"{where} does not support complex numbers")
 

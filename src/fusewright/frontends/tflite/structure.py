@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ class Quantization:
     scales: HostArray
     zero_points: HostArray
     axis: int = 0
+
+    @cached_property
+    def extremes(self) -> tuple[float, float, int, int]:
+        """The least and greatest scale, then zero point."""
+        scales, zeros = self.scales, self.zero_points
+        return float(scales.min()), float(scales.max()), int(zeros.min()), int(zeros.max())
 
     @property
     def scale(self) -> float:

@@ -30,15 +30,17 @@ def require_alike(*tensors: Tensor) -> None:
 
 
 def _unary(kind: str, function: Callable[[Tensor], Tensor]) -> None:
-    @lowers(kind)
+    @lowers(kind, takes_bool=kind == "LOGICAL_NOT")
     def lower(x: Tensor) -> Tensor:
         return function(x)
 
 
 def _binary(kind: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-    @lowers(kind)
+    @lowers(kind, takes_bool=kind in ("EQUAL", "NOT_EQUAL", "LOGICAL_AND", "LOGICAL_OR"))
     def lower(a: Tensor, b: Tensor) -> Tensor:
         require_alike(a, b)
+        if a.dtype.kind == "f" and kind.startswith(("BITWISE", "LOGICAL", "RIGHT_SHIFT")):
+            raise ModelError(f"{kind} cannot take floats")
         return function(a, b)
 
 
@@ -69,7 +71,7 @@ for _kind, _function in {
     "FLOOR": ops.floor,
     "HARD_SWISH": ops.hard_swish,
     "LOG": ops.log,
-    "LOGICAL_NOT": ops.invert,
+    "LOGICAL_NOT": lambda x: ~ops.astype(x, BOOL),
     "LOGISTIC": ops.sigmoid,
     "NEG": ops.negative,
     "RELU": ops.relu,
@@ -171,7 +173,7 @@ def choose(condition: Tensor, a: Tensor, b: Tensor, *, node: Node) -> Tensor:
     return ops.where(condition, a, b)
 
 
-@lowers("CAST", takes_complex=True)
+@lowers("CAST", takes_complex=True, takes_bool=True)
 def convert(stored: Stored, *, node: Node) -> Tensor:
     x, out = stored.tensor, node.output
     if stored.info.is_complex and not out.is_complex:
@@ -195,9 +197,7 @@ def reinterpret(stored: Stored, *, node: Node) -> Tensor:
     """A wider type swallows the last axis, and a narrower one adds it. Bytes are little-endian."""
     x, wanted = stored.tensor, node.output.dtype
     have, want = x.dtype.itemsize, wanted.itemsize
-    if BOOL in (x.dtype, wanted) or any(
-        t.kind == "f" and t.itemsize == 2 for t in (x.dtype, wanted)
-    ):
+    if wanted == BOOL or any(t.kind == "f" and t.itemsize == 2 for t in (x.dtype, wanted)):
         raise UnsupportedError(f"{x.dtype} cannot be reinterpreted as {wanted}")
     word = register_dtype(np.dtype(f"u{max(have, want)}"))
 

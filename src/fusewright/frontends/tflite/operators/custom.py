@@ -9,7 +9,7 @@ from fusewright.core.dtypes import F32, I32
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import larger
 from fusewright.frontends.tflite.operators.arithmetic import activate
-from fusewright.frontends.tflite.operators.layers import padding_name
+from fusewright.frontends.tflite.operators.layers import check_upsampling, padding_name
 from fusewright.frontends.tflite.operators.products import channel_vector
 from fusewright.frontends.tflite.registry import lowers
 from fusewright.frontends.tflite.structure import Node
@@ -30,6 +30,7 @@ def _integers(node: Node, count: int) -> tuple[int, ...]:
 @lowers("Convolution2DTransposeBias")
 def transpose_conv_with_bias(x: Tensor, w: Tensor, bias: Tensor, *, node: Node) -> Tensor:
     padding, stride_w, stride_h = _integers(node, 3)
+    check_upsampling((stride_h, stride_w))
     size, before = [], []
     for extent, taps, step in zip(x.shape[1:3], w.shape[1:3], (stride_h, stride_w), strict=True):
         same = padding_name(padding - 1) == "same"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,11 @@ from fusewright.graph.tensor import Tensor
 
 _REASON = "it picks boxes one at a time"
 _MAX_DETECTIONS = 1 << 22
+_DEFAULTS: dict[str, float] = {
+    "max_detections": 0, "max_classes_per_detection": 0, "detections_per_class": 100,
+    "num_classes": 0, "use_regular_nms": 0, "nms_iou_threshold": 0, "nms_score_threshold": 0,
+    "y_scale": 0, "x_scale": 0, "h_scale": 0, "w_scale": 0,
+}  # fmt: skip
 
 
 def _just_below(threshold: Any) -> float:
@@ -56,17 +63,19 @@ def _reals(x: Stored, values: HostArray) -> HostArray:
     return np.asarray((values.astype(F32) - x.zero_point) * np.float32(x.scale))
 
 
+@lru_cache(maxsize=16)
+def _options(encoded: bytes) -> dict[str, float]:
+    table, options = flexbuffers.GetRoot(encoded).AsMap, dict(_DEFAULTS)
+    for name in options:
+        with contextlib.suppress(KeyError), np.errstate(over="ignore"):
+            options[name] = float(np.float32(table[name].AsFloat))
+    return options
+
+
 @lowers("TFLite_Detection_PostProcess", on_host=_REASON)
 def detect(encodings: Stored, predictions: Stored, anchors: Stored, *, node: Node) -> list[Tensor]:
     """Boxes, classes, scores and their count. Unused rows are zero."""
-    table = flexbuffers.GetRoot(node.custom_options).AsMap
-
-    def option(name: str, default: float = 0) -> float:
-        try:
-            return float(table[name].AsFloat)
-        except KeyError:
-            return default
-
+    option = _options(node.custom_options).__getitem__
     most, classes = int(option("max_detections")), int(option("num_classes"))
     per_box = int(option("max_classes_per_detection"))
     [offsets], [stored] = encodings.tensor.known(), predictions.tensor.known()
@@ -78,11 +87,11 @@ def detect(encodings: Stored, predictions: Stored, anchors: Stored, *, node: Nod
         _reals(encodings, offsets[:, :4]), scales, _reals(anchors, anchors.tensor.known())
     )
     limits = (
-        float(np.float32(option("nms_iou_threshold"))),
+        option("nms_iou_threshold"),
         _just_below(option("nms_score_threshold")),
     )
     if option("use_regular_nms"):
-        scores, each = _reals(predictions, stored), int(option("detections_per_class", 100))
+        scores, each = _reals(predictions, stored), int(option("detections_per_class"))
         found = [suppress(boxes, scores[:, label], each, *limits) for label in range(classes)]
         rows, labels = np.concatenate(found), np.repeat(range(classes), list(map(len, found)))
         best = np.argsort(-scores[rows, labels], kind="stable")[:most]
@@ -99,7 +108,8 @@ def detect(encodings: Stored, predictions: Stored, anchors: Stored, *, node: Nod
 def _decode(offsets: HostArray, scales: HostArray, anchors: HostArray) -> HostArray:
     """Corners, from anchors (y, x, height, width) and offsets relative to them."""
     with np.errstate(all="ignore"):
-        moves, priors = (offsets.astype(F64) / scales).T, anchors.astype(F64).T
+        moves = offsets.T.astype(F64, order="C") / scales[:, None]
+        priors = anchors.T.astype(F64, order="C")
         centres = (moves[:2] * priors[2:] + priors[:2]).astype(F32)
         halves = (0.5 * np.exp(moves[2:]) * priors[2:]).astype(F32)
         return np.concatenate([centres - halves, centres + halves]).T

@@ -14,7 +14,7 @@ from fusewright.core.extent import product
 from fusewright.frontends.tflite import fixed_point
 from fusewright.frontends.tflite.fixed_point import Multiplier, rescale, rounding_shift
 from fusewright.frontends.tflite.operators.integer_arithmetic import span
-from fusewright.frontends.tflite.operators.layers import alignment, padding_name
+from fusewright.frontends.tflite.operators.layers import alignment, padding_name, pool_size
 from fusewright.frontends.tflite.operators.reductions import reduced_axes
 from fusewright.frontends.tflite.operators.tables import interpolated, levels, look_up, tabulated
 from fusewright.frontends.tflite.quantization import Stored, activation_limits, limits, parameters
@@ -24,7 +24,7 @@ from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
 from fusewright.lang import maths
-from fusewright.lang.values import Value, cast, select
+from fusewright.lang.values import Value, bitcast, cast, select
 
 
 @lowers("AVERAGE_POOL_2D", "MAX_POOL_2D", integer=True)
@@ -39,15 +39,16 @@ def pool_2d(
     fused_activation_function: int,
     node: Node,
 ) -> Tensor:
-    window = (filter_height, filter_width), (stride_h, stride_w), padding_name(padding)
+    size = pool_size(x.tensor, filter_height, filter_width)
+    window = size, (stride_h, stride_w), padding_name(padding)
     least, most = activation_limits(fused_activation_function, node.output)
     if node.kind == "MAX_POOL_2D":
         largest = ops.max_pool(x.tensor, *window)
         return largest if (least, most) == limits(node.output) else ops.clip(largest, least, most)
 
     def average(total: Value, count: Value) -> Value:
-        size = cast(cast(abs(total) + (count >> 1), U32) // cast(count, U32), I32)
-        return maths.clamp(select(total < 0, -size, size), least, most)
+        steps = cast(cast(abs(total) + (count >> 1), U32) // cast(count, U32), I32)
+        return maths.clamp(select(total < 0, -steps, steps), least, most)
 
     return ops.elementwise(average, *ops.sum_pool(x.tensor, *window), dtype=node.output.dtype)
 
@@ -91,7 +92,7 @@ def softmax(x: Stored, *, beta: float, node: Node) -> Tensor:
         raise ModelError(f"beta is {beta}, but must be positive")
     below_top = ops.astype(ops.max(x.tensor, -1, keepdims=True), I32) - x.tensor
     if x.tensor.dtype == I16:
-        return _wide_softmax(below_top, float(np.float32(x.scale) * np.float32(beta)))
+        return _wide_softmax(below_top, x.scale * beta)
     multiplier = Multiplier.of(min(beta * x.scale * (1 << 26), (1 << 30) - 1))
     reach = (31 << 26) >> max(int(multiplier.exponent), 0)
 
@@ -198,19 +199,32 @@ def _resize_in_floats(
     x: Tensor, size: Ints, steps: list[tuple[int, int]], half_pixel: bool
 ) -> Tensor:
     """For uint8. Ties are common, so each float32 operation is LiteRT's, in its order."""
-    sides = []
+    pixels, weights = [], []
     for axis, count, (rise, run) in zip((1, 2), size, steps, strict=True):
         centre = np.float32(0.5 if half_pixel else 0)
         at = (np.arange(count, dtype=F32) + centre) * (np.float32(rise) / np.float32(run)) - centre
         at = at.reshape(count, *[1] * (3 - axis))
-        pixels = np.clip([np.floor(at), np.ceil(at)], 0, int(x.shape[axis]) - 1)
-        near, far = (ops.constant(each, I32) for each in pixels)
-        sides.append([(near, 1 - (at - pixels[0])), (far, at - pixels[0])])
+        ends = np.clip([np.floor(at), np.ceil(at)], 0, int(x.shape[axis]) - 1)
+        pixels.append([ops.constant(each, I32) for each in ends])
+        # As bits, so that half precision leaves them alone.
+        weights += [(1 - (at - ends[0])).view(I32), (at - ends[0]).view(I32)]
     shape = [x.shape[0], *size, x.shape[3]]
-    total = ops.constant(0.0)
-    for column, across in sides[1]:
-        for row, down in sides[0]:
-            pixel = ops.reindex(x, shape, lambda at, y, x: [at[0], y, x, at[3]], row, column)
-            # The minimum never binds. It stops a driver from fusing the product with the sum.
-            total = total + ops.minimum(ops.astype(pixel, F32) * down * across, 1e9)
-    return ops.astype(ops.clip(total + 0.5, *INTEGER_RANGES[U8]), U8)
+    corners = [
+        ops.reindex(x, shape, lambda at, y, x: [at[0], y, x, at[3]], row, column)
+        for column in pixels[1]
+        for row in pixels[0]
+    ]
+
+    def formula(unknown: Value, *operands: Value) -> Value:
+        def rounded(v: Value) -> Value:
+            """The same, but opaque to a driver that would fuse or reorder the operations."""
+            return bitcast(bitcast(v, I32) | (unknown >> 31), F32)
+
+        total, shares = cast(0, F32), [bitcast(each, F32) for each in operands[4:]]
+        for corner, pixel in enumerate(operands[:4]):
+            term = rounded(rounded(cast(pixel, F32) * shares[corner % 2]) * shares[2 + corner // 2])
+            total = rounded(total + term)
+        return maths.clamp(cast(total + 0.5, I32), *INTEGER_RANGES[U8])
+
+    positions = pixels[0][1] + pixels[1][1]  # Not negative, which no driver can tell.
+    return ops.elementwise(formula, positions, *corners, *weights, dtype=U8)

@@ -7,9 +7,16 @@ from functools import cache
 
 import numpy as np
 
-from fusewright.core.dtypes import F32, I8, I16, I32, I64, INTEGER_RANGES, HostArray
+from fusewright.core.dtypes import I8, I16, I32, I64, INTEGER_RANGES, HostArray
 from fusewright.core.errors import ModelError, UnsupportedError
-from fusewright.frontends.tflite.fixed_point import Multiplier, rescale, rescaler, rounding_shift
+from fusewright.frontends.tflite.fixed_point import (
+    Multiplier,
+    doubling_high_multiply,
+    inverse_square_root,
+    rescale,
+    rescaler,
+    rounding_shift,
+)
 from fusewright.frontends.tflite.operators.products import DENSE, accumulate
 from fusewright.frontends.tflite.operators.recurrent import (
     Cell,
@@ -25,7 +32,7 @@ from fusewright.frontends.tflite.series import Words
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
-from fusewright.lang import maths
+from fusewright.lang.values import Value
 
 _GATE_SCALE = 2.0**-12
 
@@ -122,14 +129,24 @@ def lstm(
 
 
 def _normalise(x: Tensor, gains: Stored, bias: Tensor) -> Tensor:
-    """LiteRT rounds to 1/1024 of a deviation. Its inverse square root is close to float32's."""
-    reals, count = ops.astype(x, F32), int(x.shape[-1])
-    mean = ops.trunc(ops.sum(reals, -1, keepdims=True) * 1024 / count)
-    squares = ops.sum(reals * reals, -1, keepdims=True) * ((1 << 20) // count / (1 << 20))
-    variance = ops.maximum(ops.floor(squares - ops.square(mean / 1024)), 1)
-    standard = ops.elementwise(maths.round_half_away, (reals * 1024 - mean) * ops.rsqrt(variance))
-    scaled = ops.elementwise(rounding_shift, ops.astype(standard, I32) * gains.tensor + bias, 10)
-    return _narrow(_rescaled(scaled, gains.scale / _GATE_SCALE))
+    """Layer normalisation, through units of 1/1024 of a deviation."""
+    wide, count = ops.astype(x, I64), int(x.shape[-1])
+    total, squares = (ops.sum(each, -1, keepdims=True) for each in (wide, wide * wide))
+    mean = ops.sign(total) * (abs(total) * 1024 // count)
+    variance = ops.astype((squares * ((1 << 20) // count) - mean * mean) // (1 << 20), I32)
+    variance = ops.where(variance < 1, max(1, int(10000 * gains.scale)), variance)
+    inverse = (ops.elementwise(lambda v, i=i: inverse_square_root(v)[i], variance) for i in (0, 1))
+
+    def formula(
+        v: Value, mean: Value, mantissa: Value, shift: Value, gain: Value, bias: Value
+    ) -> Value:
+        standard = rounding_shift(doubling_high_multiply(v * 1024 - mean, mantissa), shift)
+        return rescale(
+            rounding_shift(standard * gain + bias, 10), gains.scale / _GATE_SCALE, math.inf
+        )
+
+    operands = x, ops.astype(mean, I32), *inverse, gains.tensor, bias
+    return _narrow(ops.elementwise(formula, *operands, dtype=I32))
 
 
 @lowers("SVDF", integer=True)

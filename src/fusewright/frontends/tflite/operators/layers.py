@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -17,6 +18,8 @@ from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.ops.resampling import Alignment
 from fusewright.graph.tensor import Tensor
+
+_MAX_PHASES = 4096
 
 
 def padding_name(padding: int) -> Literal["same", "valid"]:
@@ -58,10 +61,17 @@ def conv_2d(
     return layer(product, x, weights, bias, fused_activation_function, node)
 
 
+def check_upsampling(stride: Sequence[int]) -> None:
+    """Each phase of a transposed convolution's stride gets its own copy of the weights."""
+    if math.prod(stride) > _MAX_PHASES:
+        raise ModelError(f"strides of {list(stride)} multiply to more than {_MAX_PHASES}")
+
+
 def _crops(
     w: Tensor, size: Sequence[Extent], stride: Sequence[int], padding: int, dilation: Sequence[int]
 ) -> list[Extent]:
     """The padding of the forward convolution, from `size` to the transposed one's input."""
+    check_upsampling(stride)
     before: list[Extent] = []
     for extent, taps, step, gap in zip(size, w.shape[1:-1], stride, dilation, strict=True):
         span = (taps - 1) * gap + 1
@@ -167,6 +177,14 @@ def batch_matmul(a: Stored, b: Stored, *, adj_x: bool, adj_y: bool, node: Node) 
     return layer(Product(multiply, axis=-2 if adj_y else -1, sums=sums), left, b, None, 0, node)
 
 
+def pool_size(x: Tensor, height: int, width: int) -> list[int]:
+    """Taps further out than the image is wide can only ever fall in the padding."""
+    axes = zip((height, width), x.shape[1:-1], strict=True)
+    return [
+        size if size <= 2 * extent + 2 else 2 * int(extent) + 2 - size % 2 for size, extent in axes
+    ]
+
+
 @lowers("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
 def pool_2d(
     x: Tensor,
@@ -179,7 +197,7 @@ def pool_2d(
     fused_activation_function: int,
     node: Node,
 ) -> Tensor:
-    window = (filter_height, filter_width), (stride_h, stride_w), padding_name(padding)
+    window = pool_size(x, filter_height, filter_width), (stride_h, stride_w), padding_name(padding)
     if node.kind == "L2_POOL_2D":
         y = ops.sqrt(ops.average_pool(x * x, *window))
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.core.dtypes import I64
+from fusewright.core.dtypes import BOOL, I64
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import product
 from fusewright.frontends.tflite.registry import Ints, lowers
@@ -81,7 +81,7 @@ def unsorted_segments(x: Tensor, segments: Tensor, count: int, *, node: Node) ->
     return ops.scatter_nd(base, rows[..., None], x, _SEGMENT_MODES[name], wrap=False)[1:]
 
 
-@lowers("REDUCE_WINDOW")
+@lowers("REDUCE_WINDOW", takes_bool=True)
 def reduce_window(
     x: Tensor, start: Tensor, window: Ints, strides: Ints, dilations: Ints, *, reduce_function: int
 ) -> Tensor:
@@ -91,6 +91,8 @@ def reduce_window(
         (ops.sum, ops.add), (ops.prod, ops.multiply), (ops.min, ops.minimum),
         (ops.max, ops.maximum), (ops.all, ops.bitwise_and), (ops.any, ops.bitwise_or),
     ][reduce_function - 1]  # fmt: skip
+    if (reduce_function > 4) != (x.dtype == BOOL) or start.dtype != x.dtype:
+        raise ModelError(f"the function does not suit {x.dtype}")
     axes = list(zip(x.shape, window, strides, dilations, strict=True))
     counts = [max((n - (size - 1) * gap - 1) // step + 1, 0) for n, size, step, gap in axes]
     taps = ops.reindex(

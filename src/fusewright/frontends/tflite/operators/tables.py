@@ -10,12 +10,19 @@ import numpy as np
 
 from fusewright.core.dtypes import F32, F64, I16, I32, I64, INTEGER_RANGES, DType, HostArray
 from fusewright.core.errors import ModelError
-from fusewright.frontends.tflite.fixed_point import Multiplier, round_half_away
+from fusewright.frontends.tflite.fixed_point import (
+    Multiplier,
+    doubling_high_multiply,
+    inverse_square_root,
+    rescale,
+    round_half_away,
+)
 from fusewright.frontends.tflite.quantization import Stored, limits, parameters
 from fusewright.frontends.tflite.registry import RULES, lowers
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
+from fusewright.lang.values import Value, select
 
 
 def levels(dtype: DType) -> HostArray:
@@ -76,7 +83,7 @@ def _rounded(function: Callable[[HostArray], HostArray]) -> Callable[[HostArray]
     return lambda x: function(x.astype(F64)).astype(F32)
 
 
-@lowers("EXP", "ELU", "SQRT", "SIN", "COS", integer=True)
+@lowers("EXP", "ELU", "SQRT", integer=True)
 def function_of_one(x: Stored, *, node: Node) -> Tensor:
     def function(reals: HostArray) -> HostArray:
         result: Tensor = RULES[node.kind].function(ops.constant(reals))
@@ -102,7 +109,18 @@ def log(x: Stored, *, node: Node) -> Tensor:
 @lowers("RSQRT", integer=True)
 def rsqrt(x: Stored, *, node: Node) -> Tensor:
     scale, zero = parameters(node.output)
-    ceiling = np.float32(limits(node.output)[1] - zero) * np.float32(scale)
+    most = limits(node.output)[1]
+
+    def narrow(v: Value) -> Value:
+        mantissa, shift = inverse_square_root(v)
+        root = doubling_high_multiply(1 << (20 - shift), mantissa)
+        ratio = 1 / (math.sqrt(x.scale) * scale * (1 << 20))
+        return select(v > 0, rescale(root, ratio, 1 << 21) + zero, most)
+
+    if x.tensor.dtype != I16:
+        results = ops.elementwise(narrow, levels(x.tensor.dtype) - x.zero_point).known()
+        return tabulated(x.tensor, results, node.output.dtype)
+    ceiling = np.float32(most - zero) * np.float32(scale)
     return _function_table(lambda v: np.where(v > 0, 1 / np.sqrt(v), ceiling), x, node)
 
 
