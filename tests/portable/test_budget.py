@@ -135,3 +135,8 @@ def test_threads_branch_apart_after_a_barrier_in_a_folded_grid(runtime, budget):
     thread = np.arange(32)
     value = 31 - thread + np.arange(7)[:, None]
     assert_array_equal(y, np.select([thread < 20, thread == 25], [value, value + 1], -1))
+
+
+def test_a_split_product_with_a_run_time_grid(runtime, budget):
+    """Its barrier is inside the grid's guard, which PoCL miscompiles unless a barrier ends it."""
+    verify("conv", 11, runtime.target, lambda *args, **kw: run_on(runtime, *args, **kw), 0)
