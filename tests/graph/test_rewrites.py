@@ -127,6 +127,12 @@ def test_arithmetic_before_rounding_is_left_alone():
     assert kinds(lambda x: ops.floor(x * 7.0 / 49.0), np.arange(999, dtype=F32))["Map"] == 3
 
 
+@pytest.mark.parametrize(("offset", "maps"), [(0.5, 1), (1e4, 3)])
+def test_scales_before_a_product_merge_unless_they_would_cancel(offset, maps):
+    x = normal(3, 4) + np.float32(6 * offset)
+    assert kinds(lambda x: ((x / 4 - 1.5 * offset) * 3) @ normal(4, 2), x)["Map"] <= maps
+
+
 def test_space_to_batch_becomes_dilation():
     def model(x):
         cells = x.reshape(2, 4, 2, 4, 3, 5).transpose(2, 4, 0, 1, 3, 5).reshape(12, 4, 4, 5)

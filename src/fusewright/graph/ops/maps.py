@@ -134,7 +134,7 @@ sign = _lift(lambda x: select(x > 0, cast(1, x.dtype), select(x < 0, cast(-1, x.
 relu = _lift(lambda x: maths.maximum(x, 0))
 leaky_relu = _lift(lambda x, slope: select(x < 0, x * slope, x))
 silu = _lift(lambda x: x * maths.sigmoid(x))
-hard_swish = _lift(lambda x: x * maths.clamp(x * (1 / 6) + 0.5, 0, 1))
+hard_swish = _lift(lambda x: x * maths.clamp(maths.fma(x, 1 / 6, 0.5), 0, 1))
 softplus = _lift(lambda x: maths.maximum(x, 0) + maths.log1p(maths.exp(-abs(x))))
 
 
@@ -145,8 +145,25 @@ def where(condition: Any, then: Any, otherwise: Any) -> Tensor:
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which cannot overflow to NaN.
         scale = 2 * math.sqrt(2 / math.pi)
-        return elementwise(lambda v: v * maths.sigmoid(scale * v * (1 + 0.044715 * v * v)), x)
-    return elementwise(lambda v: 0.5 * v * (1 + maths.erf(v * math.sqrt(0.5))), x)
+        return elementwise(
+            lambda v: v * maths.sigmoid(v * maths.fma(v * v, 0.044715 * scale, scale)), x
+        )
+    return elementwise(_gelu, x)
+
+
+# log2 of the normal distribution's tail, highest power first: a minimax fit for GELU's own error,
+# which stays below 2e-7. It takes less than half the instructions of `erf`.
+_LOG_TAIL = (2.6573505e-05, -0.0007110129, 0.007885677, -0.053105216, -0.45900184, -1.1511277, -1.0)
+
+
+def _gelu(x: Value) -> Value:
+    if x.dtype != F32:
+        return 0.5 * x * (1 + maths.erf(x * math.sqrt(0.5)))
+    size = maths.minimum(abs(x), 10.0)
+    exponent = reduce(
+        lambda total, c: maths.fma(total, size, c), _LOG_TAIL[1:], const(_LOG_TAIL[0])
+    )
+    return maths.fma(-size, maths.exp2(exponent), maths.maximum(x, 0.0))
 
 
 def power(base: Any, exponent: Any) -> Tensor:

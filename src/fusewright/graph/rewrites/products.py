@@ -18,6 +18,8 @@ from fusewright.lang import maths
 from fusewright.lang.formula import Formula, placeholder
 
 _ALIGNMENT = 8  # Columns. A merged product's parts start on a whole vector.
+_LARGEST_OFFSET = 16
+_STEPS = ("floor", "ceil", "trunc", "rint", "mod", "quotient")
 
 
 @dataclass(frozen=True)
@@ -88,19 +90,24 @@ def may_rescale(weights: HostArray) -> bool:
 
 
 def fold_scales(rewriter: Rewriter) -> None:
-    """Merge the scales and biases after a product or a norm, and move the scale into weights.
+    """Merge adjacent scales and biases, and move the scale after a product into its weights.
 
-    Elsewhere they stay as written: regrouping would move a later `floor` or `round` across a tie.
+    Regrouping could move a value across a tie, so what a `floor` or a comparison will see stays as
+    written, unless it comes from a product or a norm, whose last bits vary anyway.
     """
     chains: dict[Tensor, Affine] = {}
+    exact = _feeding_steps(rewriter)
 
     def rule(tensor: Tensor) -> Tensor | None:
-        if not isinstance(tensor.op, p.Map) or not any(map(starts_chain, tensor.inputs)):
-            return None
         if (step := Affine.of(tensor)) is None:
             return None
-        whole = step.after(chains[step.x]) if step.x in chains else step
-        if not whole.is_tame:
+        inner = chains.get(step.x) if rewriter.is_private(step.x) else None
+        whole = step if inner is None else step.after(inner)
+        if rewriter.visiting in exact and not _is_inexact(whole.x):
+            return None
+        # A large offset would cancel after the multiplication, and take the low bits with it.
+        cancels = inner is not None and (abs(whole.bias - step.bias) > _LARGEST_OFFSET).any()
+        if not whole.is_tame or (cancels and not _is_inexact(whole.x)):
             return None
         weights = constant_weights(whole.x)
         is_scaled = (whole.scale != 1).any() and rewriter.is_private(whole.x)
@@ -109,7 +116,7 @@ def fold_scales(rewriter: Rewriter) -> None:
             scaled = ops.constant(weights * whole.scale.astype(F32).reshape(shape))
             product = with_inputs(whole.x, [whole.x.inputs[0], scaled])
             whole = Affine(product, np.ones(1), whole.bias)
-        elif step.x not in chains:
+        elif inner is None and not _divides(tensor):
             chains[tensor] = whole
             return None
         result = whole.build()
@@ -117,12 +124,27 @@ def fold_scales(rewriter: Rewriter) -> None:
             chains[rewriter.intern(result)] = whole
         return result
 
-    def starts_chain(x: Tensor) -> bool:
-        if x in chains:
-            return rewriter.is_private(x)
-        return isinstance(x.op, p.Conv | p.MatMul | p.Normalize)
-
     rewriter.apply(rule)
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, p.Conv | p.MatMul | p.Normalize)
+
+
+def _divides(tensor: Tensor) -> bool:
+    value = formula_of(tensor)
+    return value is not None and value.op == "div"
+
+
+def _feeding_steps(rewriter: Rewriter) -> set[Tensor]:
+    """The tensors that reach a result or a discontinuous function, with no product in between."""
+    found = set(rewriter.results)
+    for tensor in reversed(rewriter.order):
+        steps = tensor.op.formula.steps if isinstance(tensor.op, p.Map) else []
+        jumps = any(step.dtype.kind != "f" or step.op in _STEPS for step in steps)
+        if (jumps or tensor in found or tensor.dtype.kind != "f") and not _is_inexact(tensor):
+            found.update(tensor.inputs)
+    return found
 
 
 def fold_norm_scales(rewriter: Rewriter) -> None:
