@@ -164,6 +164,15 @@ def test_unused_work_and_arguments_are_dropped():
     assert print_kernel(function, CUDA, {"n": 3}).scalars == ()
 
 
+def test_a_fixed_extent_that_becomes_a_float_stays_an_argument():
+    k, i = threads(CUDA, 64)
+    n = symbol("n", 3)
+    k.buffer("y", F32, 64, "output").store(i, 1 / cast(2 * n + 1, F32), i < n)
+    printed = print_kernel(k.finish(), CUDA, {"n": 33})
+    assert [(x.op, repr(x)) for x in printed.scalars] == [("extent", "n")]
+    assert "33" in printed.kernel.source
+
+
 def test_a_very_deep_expression_prints_the_same_each_time():
     def source():
         k, i = threads(CUDA, 64)

@@ -1,6 +1,8 @@
 """What only the CUDA runtime does. The first tests need no card."""
 
 import gc
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from fusewright.runtimes import open_device
 pytest.importorskip("cuda.bindings")
 from fusewright.runtimes.cuda import nvrtc, plumbing
 from fusewright.runtimes.cuda.graphs import Launch, direct_edges
+from fusewright.runtimes.cuda.placement import spread
 
 COUNT = 1 << 20
 
@@ -22,6 +25,15 @@ def test_implied_edges_and_empty_launches_leave_the_graph():
     afters = [(), (0,), (0,), (0, 1, 2), (3,), (0, 4)]
     launches = [Launch(None, (i != 4, 1, 1), (), after) for i, after in enumerate(afters)]
     assert sorted(direct_edges(launches)) == [(0, 1), (0, 2), (1, 3), (2, 3), (3, 5)]
+
+
+def test_a_kernel_reserves_room_for_just_its_share_and_its_siblings():
+    facts = {"MULTIPROCESSOR_COUNT": 132, "RESERVED_SHARED_MEMORY_PER_BLOCK": 1024}
+    context = SimpleNamespace(attribute=lambda name: facts.get(name, 233472))
+    function = SimpleNamespace(kernel=SimpleNamespace(waits=True))
+    graph = [(96, ()), (384, (0,)), (100, (1,)), (100, (1,)), (5000, (2, 3))]
+    launches = spread(context, [Launch(function, (n, 1, 1), (), after) for n, after in graph])
+    assert [233472 // (x.reserved_bytes + 1024) for x in launches] == [1, 3, 2, 2, 228]
 
 
 @pytest.mark.parametrize("capability", [75, 90])
@@ -71,6 +83,14 @@ def test_running_out_of_memory_is_an_error_that_leaves_the_card_usable(card):
     card.allocate(16).write(np.zeros(4, F32))
 
 
+def test_a_failed_load_gives_its_memory_back(card, slow_doubling):
+    extra = (buffer("fits", "scratch", 1 << 25), buffer("does_not", "scratch", 1 << 40))
+    before = free_bytes(card)
+    with pytest.raises(DeviceError, match="out of memory") as caught:
+        card.load(replace(slow_doubling.program, buffers=slow_doubling.program.buffers + extra), {})
+    assert before - free_bytes(card) < 8 << 20, caught
+
+
 def test_memory_levels_off_over_many_sizes_and_loads(card, slow_doubling):
     def churn():
         for size in range(1, 300):
@@ -117,7 +137,11 @@ def test_torch_work_stays_in_order_with_ours(card, slow_doubling, side_stream):
             torch.full((COUNT,), -1.0, device="cuda")  # It would reuse x, had we let go of it.
             result = torch.from_dlpack(Shared(y))
             assert result.data_ptr() == y.pointer
+            y.free()
             assert_array_equal(result.cpu().numpy(), 2 * number)
+        out = torch.zeros(COUNT, device="cuda")
+        slow_doubling.enqueue([card.from_dlpack(result)[0]], [card.from_dlpack(out)[0]])
+        assert_array_equal(out.cpu().numpy(), 12)
         with pytest.raises(InputError, match="contiguous"):
             card.from_dlpack(torch.zeros(4, 4, device="cuda").T)
         with pytest.raises(InputError, match="cannot be shared"):

@@ -33,7 +33,7 @@ from fusewright.core.errors import UnsupportedError
 from fusewright.core.extent import evaluate
 from fusewright.core.target import Target
 from fusewright.dialects.usage import Usage
-from fusewright.lang.values import Value, const, node
+from fusewright.lang.values import Value, const, node, substitute, walk
 
 _LONGEST_INLINE = 72
 _UNSIGNED = {I32: U32, I64: U64}
@@ -144,6 +144,11 @@ class ExpressionPrinter:
                 return const(evaluate(value.data, self.fixed), I32)
         if not args:
             return None
+        if op == "cast" and dtype.kind == "f" and self.fixed and args[0].is_index:
+            # A driver rounds otherwise when it folds a float, and the bits must not depend on it.
+            twins = {x: _unfixed(x) for x in walk(args) if x.op == "extent"}
+            if twins:
+                return node(op, dtype, value.width, (substitute(args[0], twins),))
         if op == "assume":
             return args[0]
         if (
@@ -259,6 +264,10 @@ class ExpressionPrinter:
             self.texts.popitem()
         self._depth -= 1
         self.line("}")
+
+
+def _unfixed(extent: Value) -> Value:
+    return node("unfixed_extent", I32, 1, (), extent.data, (extent.low, extent.high))
 
 
 def bare(text: str) -> str:

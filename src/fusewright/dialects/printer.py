@@ -27,7 +27,7 @@ from fusewright.dialects.scalarize import scalarize
 from fusewright.dialects.usage import Usage
 from fusewright.lang import affine, ir
 from fusewright.lang.ir import Function, Memory, Statement
-from fusewright.lang.values import TRUE, Value, const
+from fusewright.lang.values import TRUE, Value, as_value, const
 from fusewright.lang.writer import identifier
 
 
@@ -63,9 +63,9 @@ class Printer(ExpressionPrinter, ABC):
         self.locals = [memory for memory in used if memory.space == "local"]
         self.names = dict(zip(used, _unique("m", [memory.name for memory in used]), strict=True))
         leaves = [scalar for scalar in self.function.scalars if scalar in usage.counts]
-        extents = [x for x in usage.counts if x.op == "extent" and self._alias(x) is None]
-        scalars = leaves + sorted(extents, key=repr)
-        self.scalars = dict(zip(scalars, _unique("s", map(repr, scalars)), strict=True))
+        extents = [x for x in usage.counts if x.op.endswith("extent") and self._alias(x) is None]
+        scalars = leaves + sorted(extents, key=lambda x: (repr(x.data), x.op))
+        self.scalars = dict(zip(scalars, _unique("s", (str(x.data) for x in scalars)), strict=True))
         self.builtins = [name for x, name in self.function.builtins.items() if x in usage.counts]
 
     def print(self) -> Printed:
@@ -93,7 +93,8 @@ class Printer(ExpressionPrinter, ABC):
             self.name, source, self.function.workgroup, parameters, scalars, self.scalar_bytes(),
             self.shared_bytes(), any(statement.op == "wait" for statement in self.usage.live),
         )  # fmt: skip
-        return Printed(kernel, tuple(self.arguments), tuple(self.scalars))
+        values = (x if x.op == "leaf" else as_value(x.data) for x in self.scalars)
+        return Printed(kernel, tuple(self.arguments), tuple(values))
 
     # The kernel's frame.
 

@@ -100,6 +100,9 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def anticipate(self, kernel: Kernel) -> None:  # noqa: B027
+        """A hint that a program with this kernel is on its way, so compiling it may begin."""
+
     def with_threads(self, count: int) -> Device:
         """This device, held to so many host threads if it computes on them."""
         return self

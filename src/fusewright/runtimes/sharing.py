@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Generic, NoReturn, TypeVar
 
 from fusewright.core import cache
@@ -32,6 +34,35 @@ class Shared(Generic[T]):
             return found
 
 
+class _Builds:
+    """Compiles that are under way, by cache key. A forked child needs its own threads."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(os.cpu_count() or 1, "fusewright-compile")
+        self.running: dict[str, Future[bytes]] = {}
+
+    def start(self, key: str, source: str, compile_one: Callable[[str], bytes]) -> Future[bytes]:
+        def build() -> bytes:
+            if (binary := cache.read(key)) is None:
+                cache.write(key, binary := compile_one(source))
+            return binary
+
+        if (future := self.running.get(key)) is None or future.done():
+            future = self.running[key] = self.pool.submit(build)
+            future.add_done_callback(lambda _: self.running.pop(key, None))
+        return future
+
+
+@functools.cache
+def _builds(process: int) -> _Builds:
+    return _Builds()
+
+
+def anticipate(source: str, identity: str, compile_one: Callable[[str], bytes]) -> None:
+    """Start on a source that `compile_all` will be asked for. It reports any failure."""
+    _builds(os.getpid()).start(cache.key(identity, source), source, compile_one)
+
+
 def compile_all(
     sources: Sequence[str], identity: str, compile_one: Callable[[str], bytes]
 ) -> list[bytes]:
@@ -39,21 +70,22 @@ def compile_all(
 
     `identity` must name everything besides the source that the binary depends on.
     """
-    binaries = {source: cache.read(cache.key(identity, source)) for source in sources}
-
-    def build(source: str) -> None:
-        binaries[source] = binary = compile_one(source)
-        cache.write(cache.key(identity, source), binary)
-
-    if absent := [source for source, binary in binaries.items() if binary is None]:
-        from concurrent.futures import ThreadPoolExecutor
-
-        pool = ThreadPoolExecutor(min(len(absent), os.cpu_count() or 1))
-        try:
-            list(pool.map(build, sorted(absent, key=len, reverse=True)))
-        finally:
-            pool.shutdown(cancel_futures=True)
-    return [binaries[source] or b"" for source in sources]
+    builds, binaries, futures = _builds(os.getpid()), {}, {}
+    try:
+        for source in sorted(set(sources), key=len, reverse=True):
+            if (binary := cache.read(key := cache.key(identity, source))) is not None:
+                binaries[source] = binary
+            else:
+                futures[source] = builds.start(key, source, compile_one)
+        for source, future in futures.items():
+            try:
+                binaries[source] = future.result()
+            except CancelledError:  # Another caller shared it, and was interrupted.
+                binaries[source] = compile_one(source)
+    finally:
+        for future in futures.values():
+            future.cancel()
+    return [binaries[source] for source in sources]
 
 
 class ForkGuard:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from fusewright.core.errors import DeviceError
 from fusewright.core.nvidia import nvidia_target
 from fusewright.core.program import Buffer, Kernel, Program
 from fusewright.runtimes.base import Device, Executable, Memory
-from fusewright.runtimes.cuda import dlpack, nvrtc
+from fusewright.runtimes.cuda import dlpack, nvrtc, plumbing
 from fusewright.runtimes.cuda.driver import Context, check
 from fusewright.runtimes.cuda.executable import CudaExecutable
 from fusewright.runtimes.cuda.graphs import Function
@@ -54,13 +55,24 @@ class CudaDevice(Device):
         )
         self._functions = Shared[Function]()
         self._constants = Shared[CudaMemory]()
+        self.anticipate(plumbing.kernel("copy", self.target))
 
     def allocate(self, nbytes: int) -> CudaMemory:
         return CudaMemory(self.pool, nbytes)
 
     def load(self, program: Program, state: Mapping[str, Memory]) -> Executable:
         self.context.guard.check()
-        return CudaExecutable(self, program, state)
+        try:
+            return CudaExecutable(self, program, state)
+        except DeviceError as error:
+            traceback.clear_frames(error.__traceback__)  # They hold what was allocated so far.
+            self.pool.drain()
+            raise
+
+    def anticipate(self, kernel: Kernel) -> None:
+        self.context.guard.check()
+        if self._functions.find(kernel.source) is None:
+            nvrtc.anticipate(kernel.source, self.target.architecture)
 
     def synchronize(self) -> None:
         self.context.synchronize()

@@ -44,12 +44,14 @@ class _OnHost:
 class _Foreign(CudaMemory):
     """Another library's memory, which is held until our work on it is done."""
 
+    is_foreign = True
+
     def __init__(self, pool: Pool, view: HostArray, pointer: int) -> None:
         self.pool, self.nbytes, self.pointer = pool, view.nbytes, pointer
         self._view: HostArray | None = view
 
     def free(self) -> None:
-        view, self._view, self.pointer = self._view, None, 0
+        view, self._view, self._keeper, self.pointer = self._view, None, None, 0
         if view is not None:
             self.pool.hold(view)
 
@@ -84,6 +86,7 @@ def export(memory: CudaMemory, shape: tuple[int, ...], dtype: DType, stream: int
     context = memory.pool.context
     if not memory.pointer:
         raise DeviceError("device memory is used after it was freed")
+    memory = memory.keeper()
     if stream not in (None, _LEGACY_STREAM):  # That one is in order with ours already.
         memory.on_other_streams = True
         if stream != _NO_ORDERING:

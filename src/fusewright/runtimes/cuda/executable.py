@@ -18,6 +18,7 @@ from fusewright.runtimes.cuda import plumbing
 from fusewright.runtimes.cuda.driver import check
 from fusewright.runtimes.cuda.graphs import Graph, Launch, in_sequence
 from fusewright.runtimes.cuda.memory import CudaMemory, Pinned
+from fusewright.runtimes.cuda.placement import spread
 from fusewright.runtimes.cuda.staging import Staging
 from fusewright.runtimes.sharing import raise_error
 
@@ -35,7 +36,7 @@ class CudaExecutable(Executable):
         copy = plumbing.kernel("copy", device.target)
         self._functions = device.functions([*program.kernels, copy])
         self._copy = self._functions[copy.source]
-        self.launches = [self._launch(dispatch) for dispatch in program.dispatches]
+        self.launches = spread(self._context, list(map(self._launch, program.dispatches)))
         self._memories: dict[int, CudaMemory] = {}
         for index, buffer in enumerate(program.buffers):
             if buffer.role == "constant":
@@ -124,6 +125,9 @@ class CudaExecutable(Executable):
             context.synchronize()
             if error[0]:
                 raise_error(self.program, int(error[0]))
+        for memory in outputs:
+            if memory.is_foreign:  # DLPack does not say which stream its owner will read it on.
+                context.synchronize()
 
     def _graph(self, key: tuple[int, ...]) -> Graph:
         self._check_usable()
@@ -140,7 +144,8 @@ class CudaExecutable(Executable):
 
     def set_scalars(self, dispatch: int, values: Sequence[int | float]) -> None:
         self._check_usable()
-        launch = self._launch(replace(self.program.dispatches[dispatch], scalars=tuple(values)))
+        changed = self._launch(replace(self.program.dispatches[dispatch], scalars=tuple(values)))
+        launch = replace(self.launches[dispatch], arguments=changed.arguments)
         self.launches = [*self.launches[:dispatch], launch, *self.launches[dispatch + 1 :]]
         for graph in self._graphs.values():
             graph.set_arguments(dispatch, launch)
@@ -156,8 +161,9 @@ class CudaExecutable(Executable):
         times = pinned.view(0, (2,), I64)
         begin, end = (Launch(stamp, (1, 1, 1), ((None, pinned.pointer + at),)) for at in (0, 8))
 
-        def microseconds(launches: Sequence[Launch]) -> float:
-            graph = Graph(self._context, in_sequence([begin, *launches, end]), staging.pointers)
+        def microseconds(first: int, stop: int) -> float:
+            launches = in_sequence([begin, *self.launches[first:stop], end])
+            graph = Graph(self._context, launches, staging.pointers)
             samples = []
             for _ in range(_PROFILE_RUNS):
                 graph.launch()
@@ -172,8 +178,8 @@ class CudaExecutable(Executable):
         try:
             costs: list[float] = []
             for first in range(0, len(self.launches), _PROFILE_WINDOW):
-                window = self.launches[first : first + _PROFILE_WINDOW]
-                totals = [microseconds(window[:count]) for count in range(len(window) + 1)]
+                last = min(first + _PROFILE_WINDOW, len(self.launches))
+                totals = [microseconds(first, stop) for stop in range(first, last + 1)]
                 costs += np.maximum(np.diff(totals), 0.01).tolist()
             return costs
         finally:

@@ -14,8 +14,6 @@ from fusewright.core.program import Kernel
 from fusewright.runtimes.cuda.driver import Context, check
 from fusewright.runtimes.cuda.memory import address
 
-_STATIC_SHARED_BYTES = 48 << 10
-
 
 class Function:
     """A loaded kernel."""
@@ -26,9 +24,10 @@ class Function:
             module = check(cu.cuModuleLoadData(cubin))
             context.own(self, cu.cuModuleUnload, module)
             self.handle = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
-            if kernel.shared_bytes > _STATIC_SHARED_BYTES:
-                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                check(cu.cuFuncSetAttribute(self.handle, limit, kernel.shared_bytes))
+            names = cu.CUfunction_attribute
+            limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            most = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            check(cu.cuFuncSetAttribute(self.handle, limit, most))
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Launch:
     # Each argument is a buffer's address plus an offset, or, with no buffer, a plain number.
     arguments: tuple[tuple[int | None, int], ...]
     after: tuple[int, ...] = ()
+    reserved_bytes: int = 0  # Shared memory to take, if that is more than the kernel needs.
 
     @property
     def is_empty(self) -> bool:
@@ -48,19 +48,25 @@ def in_sequence(launches: Sequence[Launch]) -> list[Launch]:
     return [replace(launch, after=(i - 1,) if i else ()) for i, launch in enumerate(launches)]
 
 
-def direct_edges(launches: Sequence[Launch]) -> list[tuple[int, int]]:
-    """The edges between launches that are not empty, less those that others imply."""
-    edges: list[tuple[int, int]] = []
-    ancestors: list[int] = []  # As bit sets.
-    for index, launch in enumerate(launches):
+def ancestors(launches: Sequence[Launch]) -> list[int]:
+    """For each launch, a bit for each earlier one that it waits for and that is not empty."""
+    found: list[int] = []
+    for launch in launches:
         earlier = 0
         for other in launch.after:
-            earlier |= ancestors[other] | (not launches[other].is_empty) << other
-        ancestors.append(earlier)
-        while earlier and not launch.is_empty:
+            earlier |= found[other] | (not launches[other].is_empty) << other
+        found.append(earlier)
+    return found
+
+
+def direct_edges(launches: Sequence[Launch]) -> list[tuple[int, int]]:
+    """The edges between launches that are not empty, less those that others imply."""
+    edges, everything = [], ancestors(launches)
+    for index, earlier in enumerate(everything):
+        while earlier and not launches[index].is_empty:
             latest = earlier.bit_length() - 1
             edges.append((latest, index))
-            earlier &= ~(ancestors[latest] | 1 << latest)
+            earlier &= ~(everything[latest] | 1 << latest)
     return edges
 
 
@@ -82,7 +88,7 @@ class Graph:
                         self._users.setdefault(buffer, set()).add(index)
             if edges := direct_edges(launches):
                 sources, targets = ([self._nodes[edge[end]] for edge in edges] for end in (0, 1))
-                kinds = [_edge(launches[then].function.kernel.waits) for _, then in edges]
+                kinds = [_edge(launches[then]) for _, then in edges]
                 check(cu.cuGraphAddDependencies(graph, sources, targets, kinds, len(edges)))
             self.handle = check(cu.cuGraphInstantiate(graph, 0))
             context.own(self, cu.cuGraphExecDestroy, self.handle)
@@ -123,14 +129,14 @@ class Graph:
         node.func = launch.function.handle
         node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
         node.blockDimX, node.blockDimY, node.blockDimZ = kernel.workgroup
-        node.sharedMemBytes = kernel.shared_bytes
+        node.sharedMemBytes = max(kernel.shared_bytes, launch.reserved_bytes)
         node.kernelParams = start + 8 * count
         return node, storage
 
 
-def _edge(early: bool) -> Any:
+def _edge(launch: Launch) -> Any:
     edge = cu.CUgraphEdgeData()
-    if early:
+    if launch.function.kernel.waits:
         edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
         edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     return edge

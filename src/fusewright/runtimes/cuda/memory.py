@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import mmap
+import threading
 from collections import deque
 from contextlib import suppress
 from typing import Any
@@ -23,38 +25,41 @@ _GRANULE = 512
 class Pool:
     """Dropped blocks wait here by size. All work is on one stream, so they can be reused at once.
 
-    The garbage collector may return a block at any moment, so nothing here takes a lock.
+    The garbage collector may return a block at any moment, so the lock is reentrant.
     """
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.held: deque[tuple[Event, object]] = deque()
         self._idle: dict[int, list[int]] = {}
         self._idle_bytes = 0
-        self.held: deque[tuple[Event, object]] = deque()
+        self._lock = threading.RLock()
 
     def take(self, capacity: int) -> int:
-        try:
-            pointer = self._idle[capacity].pop()
-        except LookupError:
-            with self.context:
-                if (result := cu.cuMemAlloc(capacity))[0]:
-                    self.drain()
-                    result = cu.cuMemAlloc(capacity)
-            if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                raise DeviceError(
-                    f"cuda:{self.context.index} is out of memory: {capacity:,} bytes were asked for"
-                ) from None
-            return int(check(result))
-        self._idle_bytes -= capacity
-        return pointer
+        self.context.guard.check()
+        with self._lock:
+            if pointers := self._idle.get(capacity):
+                self._idle_bytes -= capacity
+                return pointers.pop()
+        with self.context:
+            if (result := cu.cuMemAlloc(capacity))[0]:
+                self.drain()
+                result = cu.cuMemAlloc(capacity)
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise DeviceError(
+                f"cuda:{self.context.index} is out of memory: {capacity:,} bytes were asked for"
+            )
+        return int(check(result))
 
     def give(self, pointer: int, capacity: int) -> None:
+        if capacity > _IDLE_BYTES or self.context.guard.forked:
+            self.context.release(cu.cuMemFree, pointer)
+            return
         if self._idle_bytes + capacity > _IDLE_BYTES or len(self._idle) > _IDLE_SIZES:
             self.drain()
-        if capacity > _IDLE_BYTES:
-            self.context.release(cu.cuMemFree, pointer)
-        else:
-            self._idle.setdefault(capacity, []).append(pointer)
+        fresh: list[int] = []
+        with self._lock:
+            self._idle.setdefault(capacity, fresh).append(pointer)
             self._idle_bytes += capacity
 
     def hold(self, owner: object) -> None:
@@ -74,16 +79,21 @@ class Pool:
                     return
 
     def drain(self) -> None:
-        idle, self._idle, self._idle_bytes = self._idle, {}, 0
-        for pointers in list(idle.values()):
-            with suppress(IndexError):
-                while True:
-                    self.context.release(cu.cuMemFree, pointers.pop())
+        """Give idle memory back to the driver."""
+        if self.context.guard.forked:
+            return
+        with self._lock:
+            idle, self._idle, self._idle_bytes = self._idle, {}, 0
+        pointers = [pointer for same_size in idle.values() for pointer in same_size]
+        self.context.release(lambda blocks: list(map(cu.cuMemFree, blocks)), pointers)
+        self.release_held()
 
 
 class CudaMemory(Memory):
     pointer = 0
     _capacity = 0  # 0 unless it goes back to the pool.
+    _keeper: CudaMemory | None = None
+    is_foreign = False  # It belongs to another library.
     on_other_streams = False  # Another library's stream may still be using it.
 
     def __init__(self, pool: Pool, nbytes: int) -> None:
@@ -112,6 +122,13 @@ class CudaMemory(Memory):
 
         return export(self, shape, dtype, stream)
 
+    def keeper(self) -> CudaMemory:
+        """An owner of the memory that outlives `free`, for another library to hold."""
+        if self._keeper is None:
+            self._keeper = copy.copy(self)
+            self._capacity = 0
+        return self._keeper
+
     def _moves(self, array: HostArray) -> bool:
         self.pool.context.guard.check()
         if not self.pointer:
@@ -121,7 +138,7 @@ class CudaMemory(Memory):
         return array.nbytes > 0
 
     def free(self) -> None:
-        pointer, self.pointer = self.pointer, 0
+        pointer, self.pointer, self._keeper = self.pointer, 0, None
         if pointer and self._capacity:
             self.pool.context.release(cu.cuMemFree, pointer)
 
@@ -133,21 +150,30 @@ class CudaMemory(Memory):
 
 
 class Pinned:
-    """Zeroed host memory. It is NumPy's own, so arrays over it outlive a fork or a lost card."""
+    """Host memory that the card can address. It is unmapped once this and its views are dropped."""
 
     def __init__(self, context: Context, nbytes: int) -> None:
-        pages = (nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
-        backing = np.zeros(pages + mmap.PAGESIZE, U8)
-        start = -address(backing) % mmap.PAGESIZE
-        self.bytes = backing[start : start + pages]
-        self.address = address(self.bytes)
         with context:
-            check(cu.cuMemHostRegister(self.address, pages, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
-            context.own(self, lambda pinned: cu.cuMemHostUnregister(address(pinned)), self.bytes)
+            self.address = int(check(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+            context.own(self, cu.cuMemFreeHost, self.address)
             self.pointer = int(check(cu.cuMemHostGetDevicePointer(self.address, 0)))
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
-        return np.ndarray(shape, dtype, self.bytes, offset)
+        return np.asarray(Exposed(self, self.address + offset, shape, dtype))
+
+
+class Registered:
+    """Ordinary memory, pinned in place, so that arrays over it outlive a fork or a lost card."""
+
+    def __init__(self, context: Context, nbytes: int) -> None:
+        pages = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        backing = np.empty(pages + mmap.PAGESIZE, U8)
+        self.address = start = address(backing) + -address(backing) % mmap.PAGESIZE
+        self.forks = context.guard.forks
+        with context:
+            check(cu.cuMemHostRegister(start, pages, 0))
+        context.own(self, lambda _: cu.cuMemHostUnregister(start), backing)
+        self._backing = backing
 
 
 class Exposed:

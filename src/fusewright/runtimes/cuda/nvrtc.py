@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from cuda.bindings import nvrtc
 
 from fusewright.core.errors import DeviceError
-from fusewright.runtimes.sharing import compile_all
+from fusewright.runtimes import sharing
 
 # Without contraction, a kernel rounds the same way whether or not its sizes are constants.
 _OPTIONS = ("--fmad=false", "--disable-warnings")
@@ -22,9 +22,17 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def cubins(sources: Sequence[str], architecture: str) -> list[bytes]:
+def _compiler(architecture: str) -> tuple[str, Callable[[str], bytes]]:
     options = (f"--gpu-architecture={architecture}", *_OPTIONS)
-    return compile_all(sources, f"nvrtc {version()} {options}", partial(_compile, options))
+    return f"nvrtc {version()} {options}", partial(_compile, options)
+
+
+def anticipate(source: str, architecture: str) -> None:
+    sharing.anticipate(source, *_compiler(architecture))
+
+
+def cubins(sources: Sequence[str], architecture: str) -> list[bytes]:
+    return sharing.compile_all(sources, *_compiler(architecture))
 
 
 def _compile(options: Sequence[str], source: str) -> bytes:

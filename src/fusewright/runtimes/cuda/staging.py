@@ -22,17 +22,17 @@ from fusewright.core.program import Buffer
 from fusewright.runtimes.base import Batch
 from fusewright.runtimes.cuda.driver import Event, check
 from fusewright.runtimes.cuda.graphs import Function, Graph, Launch
-from fusewright.runtimes.cuda.memory import CudaMemory, Exposed, Pinned
+from fusewright.runtimes.cuda.memory import CudaMemory, Exposed, Pinned, Registered
 from fusewright.runtimes.cuda.plumbing import COPY_THREADS
 from fusewright.runtimes.sharing import raise_error
 
 if TYPE_CHECKING:
     from fusewright.runtimes.cuda.executable import CudaExecutable
 
-SMALL_INPUT_BYTES = 2 << 20
-SMALL_OUTPUT_BYTES = 64 << 10
-CHUNK_BYTES = 1 << 20
-PINNED_BYTES = 256 << 20  # The most that one tensor may keep pinned.
+_SMALL_INPUT_BYTES = 2 << 20
+_SMALL_OUTPUT_BYTES = 64 << 10
+_CHUNK_BYTES = 1 << 20
+_PINNED_BYTES = 256 << 20  # The most that one tensor may keep pinned.
 _LOANS = 4
 _ALIGNMENT = 256
 
@@ -50,7 +50,7 @@ def _form(buffer: Buffer) -> tuple[tuple[int, ...], DType]:
 class _LargeInput:
     def __init__(self, memory: CudaMemory, buffer: Buffer) -> None:
         self.memory, self.form = memory, _form(buffer)
-        fits = memory.nbytes <= PINNED_BYTES
+        fits = memory.nbytes <= _PINNED_BYTES
         self.pinned = Pinned(memory.pool.context, memory.nbytes) if fits else None
 
     def send(self, array: Batch, stream: Any) -> None:
@@ -61,7 +61,7 @@ class _LargeInput:
         if not isinstance(array, list) and array.flags.c_contiguous:
             staged, array = staged.reshape(-1), array.reshape(-1)
         row = staged.strides[0]
-        step = max(CHUNK_BYTES // row, len(staged) // 16, 1)
+        step = max(_CHUNK_BYTES // row, len(staged) // 16, 1)
 
         def move(first: int) -> None:
             part, at = staged[first : first + step], first * row
@@ -82,31 +82,30 @@ class _LargeInput:
 
 
 class _Loan:
-    def __init__(self, pinned: Pinned, home: list[Pinned]) -> None:
-        self.pinned, self.home = pinned, home
+    def __init__(self, block: Registered, home: list[Registered | None]) -> None:
+        self.block, self.home = block, home
 
     def __del__(self) -> None:
-        self.home.append(self.pinned)
+        self.home.append(self.block)
 
 
 class _LargeOutput:
     def __init__(self, memory: CudaMemory, buffer: Buffer) -> None:
         self.memory, self.form = memory, _form(buffer)
-        self._idle: list[Pinned] = []
-        self._unmade = min(_LOANS, PINNED_BYTES // memory.nbytes)
+        self._idle: list[Registered | None] = [None] * min(_LOANS, _PINNED_BYTES // memory.nbytes)
 
     def fetch(self) -> HostArray:
         """An array that holds the output once the stream is idle."""
         memory, context = self.memory, self.memory.pool.context
-        if not self._idle and self._unmade:
-            self._idle.append(Pinned(context, memory.nbytes))
-            self._unmade -= 1
         if not self._idle:  # The caller keeps its results, so they must not all be pinned.
             memory.read(result := np.empty(*self.form))
             return result
-        pinned = self._idle.pop()
-        result = np.asarray(Exposed(_Loan(pinned, self._idle), pinned.address, *self.form))
-        check(cu.cuMemcpyDtoHAsync(pinned.address, memory.pointer, result.nbytes, context.stream))
+        block = self._idle.pop()
+        # After a fork, Linux before 5.12 may move a written page away from the pinned one.
+        if block is None or block.forks != context.guard.forks:
+            block = Registered(context, memory.nbytes)
+        result = np.asarray(Exposed(_Loan(block, self._idle), block.address, *self.form))
+        check(cu.cuMemcpyDtoHAsync(block.address, memory.pointer, result.nbytes, context.stream))
         return result
 
 
@@ -126,10 +125,10 @@ class Staging:
             )
             if parameter.reads
         }
-        sent = [i for i in inputs if sizes[i] <= SMALL_INPUT_BYTES]
+        sent = [i for i in inputs if sizes[i] <= _SMALL_INPUT_BYTES]
         # Kernels write these straight to the host.
-        direct = [i for i in outputs if sizes[i] <= SMALL_OUTPUT_BYTES and i not in read]
-        fetched = [i for i in outputs if sizes[i] <= SMALL_OUTPUT_BYTES and i not in direct]
+        direct = [i for i in outputs if sizes[i] <= _SMALL_OUTPUT_BYTES and i not in read]
+        fetched = [i for i in outputs if sizes[i] <= _SMALL_OUTPUT_BYTES and i not in direct]
 
         # The pinned block: what is sent, what is fetched, the direct outputs, the error word.
         offsets, ends, end = {}, [], 0
