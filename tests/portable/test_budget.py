@@ -99,10 +99,10 @@ def test_a_very_long_sum_is_right_or_refused(runtime, budget):
 )
 def test_tensors_live_in_textures_where_they_can(runtime, budget, kind, precision):
     rng = np.random.default_rng(0)
-    x = placeholder("x", (1, 20, 18, 8), F32)
+    x = placeholder("x", (1, 40, 36, 4), F32)
     y = x
-    for before, after in ((8, 16), (16, 16), (16, 5), (5, 8)):
-        weights = rng.standard_normal((after, 3, 3, before)).astype(F32) / 9
+    for before, after, size in ((4, 4, 1), (4, 8, 2), (8, 5, 1), (5, 4, 1)):
+        weights = rng.standard_normal((after, size, size, before)).astype(F32) / 3
         y = ops.relu(ops.conv(y, weights))
     graph, data = optimize(Graph([x], {"y": y})), rng.standard_normal(x.shape).astype(F32)
     [expected] = evaluate(graph.results, {x: data})

@@ -250,3 +250,9 @@ def test_an_absent_driver_says_how_to_get_one(api, tmp_path):
 def test_an_index_past_the_last_device(gpu):
     with pytest.raises(fw.Error, match="there is no"):
         open_device(f"{gpu.api}:99")
+
+
+def test_an_anticipated_kernel_is_built_once(gpu, monkeypatch):
+    gpu.anticipate(scaling(gpu.target, 13.0).dispatches[0].kernel)
+    monkeypatch.setattr(gpu, "begin", lambda kernel: pytest.fail("it was built again"))
+    assert_works(gpu, 13.0)

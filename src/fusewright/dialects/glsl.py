@@ -32,6 +32,7 @@ class GlslPrinter(PortablePrinter):
         "rint": "roundEven({0})", "rsqrt": "inversesqrt({0})",
         "min": "min({0}, {1})", "max": "max({0}, {1})",
         "fmin": "min({0}, {1})", "fmax": "max({0}, {1})",
+        "isnan": "(floatBitsToUint({0}) << 1 > 0xFF000000u)",  # A driver may fold the built-in.
         "lt.b": "(!{0} && {1})", "le.b": "(!{0} || {1})",
         "mulhi.u": "fw_umulhi({0}, {1})", "mulhi.i": "fw_imulhi({0}, {1})",
         "dot4": "fw_dot4({0}, {1}, {2})", "clz": "{T}(31 - findMSB(uint({0})))",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fusewright.core.dtypes import BOOL, F32, I32, I64, U32, U64, DType
 from fusewright.core.errors import UnsupportedError
 from fusewright.lang import maths
-from fusewright.lang.ir import Function, Statement, Variable
+from fusewright.lang.ir import Function, Statement, Variable, all_statements
 from fusewright.lang.values import Value, apply, assume, bitcast, cast, const, leaf, node, select
 
 _WIDE = (I64, U64)
@@ -22,6 +22,18 @@ _ZERO = const(0, U32)
 class Pair(NamedTuple):
     low: Value
     high: Value
+
+
+def uses_int64(function: Function) -> bool:
+    pending = [x for statement in all_statements(function.body) for x in statement.operands]
+    seen = set()
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            if value.dtype.itemsize == 8:
+                return True
+            seen.add(id(value))
+            pending += value.args
+    return False
 
 
 def emulate_int64(function: Function) -> Function:

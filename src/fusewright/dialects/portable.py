@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fusewright.core.dtypes import F32, HALF_MAX, I32, U32
+from fusewright.core.dtypes import BOOL, F32, HALF_MAX, I32, U32, DType
 from fusewright.core.program import Texture
-from fusewright.dialects.int64 import emulate_int64
+from fusewright.dialects.int64 import emulate_int64, uses_int64
 from fusewright.dialects.printer import Printer, bare
 from fusewright.lang import maths
 from fusewright.lang.ir import Function, Memory, Statement
@@ -24,8 +25,9 @@ class PortablePrinter(Printer):
     SKIPS_ROUNDING: ClassVar[bool] = False  # Drivers may drop a conversion to half and back.
 
     def prepare(self, function: Function) -> Function:
+        emulates = not self.target.int64 and uses_int64(function)
         function = super().prepare(lower_textures(function))
-        return function if self.target.int64 else emulate_int64(function)
+        return emulate_int64(function) if emulates else function
 
     def rewrite(self, value: Value) -> Value | None:
         if value.op == "unpack_half" and value.args[0].op == "pack_half" and self.SKIPS_ROUNDING:
@@ -34,8 +36,21 @@ class PortablePrinter(Printer):
             return super().rewrite(value)
         result = node(f"f{value.op}", F32, 1, value.args)
         for operand in value.args:
-            result = select(maths.isnan(operand), operand, result)
+            if operand.op != "const" or math.isnan(operand.data):
+                is_nan = node("isnan", BOOL, 1, (operand,))
+                result = node("select", F32, 1, (is_nan, operand, result))
         return result
+
+    def element(self, memory: Memory, index: Value, dtype: DType, width: int) -> str:
+        """Most indices are multiples of the width term by term, which is far quicker to divide."""
+        if not self.POINTER_CASTS and index.op == "sum" and index.is_index:
+            scales, constant = index.data
+            if not any(number % width for number in (*scales, constant)):
+                data = tuple(scale // width for scale in scales), constant // width
+                bounds = index.low // width, index.high // width
+                position = self.text(node("sum", I32, 1, index.args, data, bounds))
+                return f"{self.names[memory]}[{bare(position)}]"
+        return super().element(memory, index, dtype, width)
 
     def length(self, memory: Memory) -> int:
         """The elements of a shared or local memory, where memories are typed arrays."""

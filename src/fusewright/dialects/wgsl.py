@@ -46,6 +46,7 @@ class WgslPrinter(PortablePrinter):
         "rint": "round({0})", "rsqrt": "inverseSqrt({0})", "fma.f": "fma({0}, {1}, {2})",
         "min": "min({0}, {1})", "max": "max({0}, {1})",
         "fmin": "min({0}, {1})", "fmax": "max({0}, {1})",
+        "isnan": "(bitcast<u32>({0}) << 1u > 0xFF000000u)",
         "and.b": "({0} & {1})", "or.b": "({0} | {1})",  # `&&` would become a branch.
         "lt.b": "(!{0} & {1})", "le.b": "(!{0} | {1})", "neg.u": "(0u - {0})",
         "shl": "({0} << u32({1}))", "shr": "({0} >> u32({1}))",

@@ -127,6 +127,7 @@ class QueuedDevice(Device):
         self._busy = False
         self._garbage: deque[Callable[[], object]] = deque()
         self._pipelines: dict[str, Any] = {}
+        self._begun: dict[str, Callable[[], Any]] = {}
         self._constants = weakref.WeakValueDictionary[tuple[str, Texture | None], Allocation]()
 
     # Primitives.
@@ -155,9 +156,14 @@ class QueuedDevice(Device):
     @abstractmethod
     def download(self, handle: Any, out: HostArray) -> None: ...
 
-    @abstractmethod
+    def begin(self, kernel: Kernel) -> Callable[[], Any]:
+        """Start a build, and return what waits for it. A subclass has this or `compile`."""
+        return lambda: self.compile([kernel])[0]
+
     def compile(self, kernels: Sequence[Kernel]) -> list[Any]:
         """Pipelines, which release their driver objects when dropped."""
+        builds = [self._begun.pop(kernel.source, None) or self.begin(kernel) for kernel in kernels]
+        return [finish() for finish in builds]
 
     @abstractmethod
     def prepare(self, step: Step) -> Any:
@@ -244,6 +250,15 @@ class QueuedDevice(Device):
 
     def synchronize(self) -> None:
         self.call(self.wait)
+
+    def anticipate(self, kernel: Kernel) -> None:
+        def start() -> None:
+            if kernel.source not in self._pipelines and kernel.source not in self._begun:
+                self._begun[kernel.source] = self.begin(kernel)
+            if len(self._begun) > _KEPT_PIPELINES:
+                del self._begun[next(iter(self._begun))]
+
+        self.call(start)
 
     def pipelines(self, kernels: Sequence[Kernel]) -> dict[str, Any]:
         kept = self._pipelines

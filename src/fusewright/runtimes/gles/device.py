@@ -268,31 +268,31 @@ class GlesDevice(QueuedDevice):
 
     # Programs.
 
-    def compile(self, kernels: Sequence[Kernel]) -> list[Any]:
-        """Start every build before asking about any, so that the driver's threads overlap them."""
-        pipelines, building = [], []
-        for kernel in kernels:
-            pipelines.append(pipeline := Pipeline(program := int(gl.glCreateProgram())))
-            self.on_drop(pipeline, partial(entry("glDeleteProgram"), program))
-            key = disk.key(self.api, self.identity, kernel.source)
-            if not self._restore(program, key):
-                shader = gl.glCreateShader(gl.GL_COMPUTE_SHADER)
-                gl.glShaderSource(shader, kernel.source)
-                entry("glCompileShader", None, True)(shader)
-                gl.glAttachShader(program, shader)
-                gl.glDeleteShader(shader)  # It lives until the program goes.
-                gl.glProgramParameteri(program, gl.GL_PROGRAM_BINARY_RETRIEVABLE_HINT, gl.GL_TRUE)
-                building.append((kernel, program, shader, key))
-        for _, program, _, _ in building:
-            entry("glLinkProgram", None, True)(program)
-        for kernel, program, shader, key in building:
+    def begin(self, kernel: Kernel) -> Callable[[], Any]:
+        """The driver's own threads work on it until something asks for the result."""
+        pipeline = Pipeline(program := int(gl.glCreateProgram()))
+        self.on_drop(pipeline, partial(entry("glDeleteProgram"), program))
+        key = disk.key(self.api, self.identity, kernel.source)
+        self._unfinished = True
+        if self._restore(program, key):
+            return lambda: pipeline
+        shader = gl.glCreateShader(gl.GL_COMPUTE_SHADER)
+        gl.glShaderSource(shader, kernel.source)
+        entry("glCompileShader", None, True)(shader)
+        gl.glAttachShader(program, shader)
+        gl.glDeleteShader(shader)  # It lives until the program goes.
+        gl.glProgramParameteri(program, gl.GL_PROGRAM_BINARY_RETRIEVABLE_HINT, gl.GL_TRUE)
+        entry("glLinkProgram", None, True)(program)
+
+        def finish() -> Pipeline:
             if not self._status(program, gl.GL_LINK_STATUS):
                 log = gl.glGetShaderInfoLog(shader) or gl.glGetProgramInfoLog(program)
                 text = log.decode(errors="replace") if isinstance(log, bytes) else log
                 raise DeviceError(f"{self.name} cannot compile kernel '{kernel.name}':\n{text}")
             self._save(program, key)
-        self._unfinished = True
-        return pipelines
+            return pipeline
+
+        return finish
 
     @staticmethod
     def _status(program: int, name: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
@@ -126,6 +126,7 @@ class OpenClDevice(QueuedDevice):
         self.description = device.name.strip()
         self.identity = f"{self.description} {device.platform.version} {device.driver_version}"
         self.is_software = not device.type & cl.device_type.GPU or vendors.is_software(device.name)
+        self._builders = ThreadPoolExecutor(1 if self.is_software else os.cpu_count())
         self.max_allocation = device.max_mem_alloc_size
         self.target = vendors.refine(_target(device), self.description, self.is_software, 3.5)
 
@@ -184,9 +185,8 @@ class OpenClDevice(QueuedDevice):
 
     # Programs.
 
-    def compile(self, kernels: Sequence[Kernel]) -> list[Any]:
-        with ThreadPoolExecutor(1 if self.is_software else os.cpu_count()) as pool:
-            return list(pool.map(self._compile, kernels))
+    def begin(self, kernel: Kernel) -> Callable[[], Any]:
+        return self._builders.submit(self._compile, kernel).result
 
     def _compile(self, kernel: Kernel) -> Any:
         options = b"-w -cl-std=CL2.0" if self.target.architecture == "khr" else b"-w"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -114,6 +114,7 @@ class WebGpuDevice(QueuedDevice):
         info, self._features = adapter.info, _FEATURES & adapter.features
         self._device = adapter.request_device_sync(required_features=sorted(self._features))
         self._queue, self._is_lost = self._device.queue, False
+        self._builders = ThreadPoolExecutor(os.cpu_count())
         self.name = f"webgpu:{index}"
         self.description = f"{info['device']} ({info['backend_type']})"
         self.identity = f"{self.description} {info['description']} wgpu {wgpu.__version__}"
@@ -228,9 +229,8 @@ class WebGpuDevice(QueuedDevice):
 
     # Programs. wgpu-native exposes no pipeline cache; the drivers under it keep their own.
 
-    def compile(self, kernels: Sequence[Kernel]) -> list[Any]:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list(pool.map(self._compile, kernels))
+    def begin(self, kernel: Kernel) -> Callable[[], Any]:
+        return self._builders.submit(self._compile, kernel).result
 
     def _compile(self, kernel: Kernel) -> Pipeline:
         entries = [{"binding": p.slot, **_layout_entry(p)} for p in kernel.parameters]
