@@ -4,7 +4,7 @@ import wave
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from support.onnx_models import assert_close, integers, load, random, reference
 
 
@@ -16,8 +16,6 @@ def picture(corpus, batch, height, width):
 
 def page(corpus, batch, height, width):
     """Lines of text: a photograph leaves a text detector's outputs all but zero."""
-    from PIL import ImageDraw
-
     image = Image.new("RGB", (width, height), "white")
     for top in range(4, height - 20, 32):
         ImageDraw.Draw(image).text((4, top), "Fused kernels read text", "black", font_size=20)
@@ -68,11 +66,32 @@ def check(corpus, name, device, shapes):
             assert not model.plan(*inputs).host_steps
 
 
+@pytest.mark.long_tail
 @pytest.mark.parametrize("name", MODELS)
-def test_each_shape_in_numpy(corpus, name):
-    check(corpus, name, "numpy", MODELS[name][1])
+def test_matches_onnxruntime(corpus, device, name, request):
+    quick = device == "cpu" and not request.config.getoption("--thorough")
+    check(corpus, name, device, MODELS[name][1][: 1 if quick else None])
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_on_a_device(corpus, runtime, name):
-    check(corpus, name, runtime.name, MODELS[name][1])
+def test_a_branch_on_the_sample_rate(corpus, device):
+    check(corpus, "silero_vad", device, [(1, 8000)])
+
+
+@pytest.mark.long_tail
+@pytest.mark.parametrize(
+    ("name", "first", "later"),
+    [
+        ("minilm_l6", [(1, 1), (1, 2), (1, 3)], [(1, n) for n in (4, 17, 64, 129, 256, 1)]),
+        ("ppocr_rec", [(1, 48, n) for n in (40, 63, 86)], [(1, 48, n) for n in (17, 109, 320)]),
+    ],
+)
+def test_new_shapes_reuse_kernels(corpus, device, name, first, later):
+    path, make = corpus(f"{name}.onnx"), MODELS[name][0]
+    if device == "numpy":
+        pytest.skip("it has no kernels")
+    with load(path, device) as model:
+        sources = {k.source for shape in first for k in model.plan(*make(corpus, *shape)).kernels}
+        for shape in later:
+            inputs = make(corpus, *shape)
+            assert_close(model.run(inputs), reference(path, *inputs), 1e-3)
+            assert {kernel.source for kernel in model.plan(*inputs).kernels} <= sources

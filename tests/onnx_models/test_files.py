@@ -117,6 +117,7 @@ class TestExternalData:
             entry.value = entries.get(entry.key, entry.value)
         path.write_bytes(model.SerializeToString())
 
+    @pytest.mark.long_tail
     def test_it_loads_and_is_never_stale(self, path, device):
         assert_matches(path, random(2, 3), device=device)
         path.with_name("w.bin").write_bytes(random(2, 3, seed=1).tobytes())

@@ -1,16 +1,18 @@
 """The `onnx` package's node cases: all on `numpy`, and a sample on devices that compile.
 
-`python -m support.onnx_cases DEVICE`, in `tests/`, runs all of them on any device.
+`--thorough` runs all of them on every device.
 """
 
 import random
 from pathlib import Path
 
 import onnx
+import pytest
 from packaging.version import Version
 from support.onnx_cases import cases, failures
 
-SAMPLE = 16
+SAMPLE = 12
+SHARES = 12
 # Operators whose result's shape, or whose control flow, may depend on data.
 HOST_STEPS = {
     "Compress",
@@ -33,9 +35,13 @@ def known_failures():
     }
 
 
+def passing():
+    listed = known_failures()
+    return [case for case in cases() if case.name not in listed]
+
+
 def check_host_steps(case, plan):
-    wide = any(x.dtype == "float64" for x in case.inputs + case.outputs)
-    assert wide or case.kinds & HOST_STEPS or not plan.host_steps
+    assert case.kinds & HOST_STEPS or all("float64" in step.reason for step in plan.host_steps)
 
 
 def test_exactly_the_listed_cases_fail():
@@ -48,9 +54,13 @@ def test_exactly_the_listed_cases_fail():
 
 def test_a_sample_on_the_device(runtime):
     """Each device draws other operators."""
-    listed, rng = known_failures(), random.Random(runtime.name)
-    passing = [case for case in cases() if case.name not in listed]
-    rng.shuffle(passing)
-    one_per_operator = {min(case.kinds): case for case in passing}
+    rng = random.Random(runtime.name)
+    one_per_operator = {min(case.kinds): case for case in rng.sample(passing(), len(passing()))}
     chosen = [one_per_operator[kind] for kind in rng.sample(sorted(one_per_operator), SAMPLE)]
     assert dict(failures(chosen, runtime.name, check_host_steps)) == {}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("share", range(SHARES))
+def test_all_on_the_device(runtime, share):
+    assert dict(failures(passing()[share::SHARES], runtime.name, check_host_steps)) == {}

@@ -273,6 +273,7 @@ LOOP = """(float[3] x, int64 n) => (float[3] y, float[N,3] each) {
     }> }"""
 
 
+@pytest.mark.long_tail
 def test_a_short_loop_is_unrolled(device):
     model = build(LOOP % ("four, yes", "Identity(going)"), four=4, yes=True)
     assert not assert_matches(model, random(3), np.array(4), device=device).host_steps
@@ -281,12 +282,14 @@ def test_a_short_loop_is_unrolled(device):
 @pytest.mark.parametrize(
     ("start", "test", "trips"), [("n, yes", "Less(top, ten)", 50), ("n, ", "Identity(going)", 700)]
 )
+@pytest.mark.long_tail
 def test_other_loops_are_host_steps(device, start, test, trips):
     model = build(LOOP % (start, test), yes=True, ten=F32(10))
     plan = assert_matches(model, abs(random(3)), np.array(trips), device=device)
     assert [step.operator for step in plan.host_steps] == ["Loop"]
 
 
+@pytest.mark.long_tail
 def test_a_branch_on_data_follows_each_input(device):
     model = build(
         """(float[4] x) => (float[N] y) {

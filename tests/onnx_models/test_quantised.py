@@ -124,6 +124,7 @@ def quantised_network(request, tmp_path_factory):
     return path
 
 
+@pytest.mark.long_tail
 def test_a_statically_quantised_network(device, quantised_network):
     x = random(1, 3, 12, 12)
     model = load(quantised_network, device)

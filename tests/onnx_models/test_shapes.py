@@ -67,6 +67,7 @@ def test_one_trace_serves_other_shapes(name):
     assert tuple(evaluate(extent, values) for extent in y.shape) == expected.shape
 
 
+@pytest.mark.long_tail
 def test_results_follow_the_shape(device):
     """All the bodies in one model, since drivers compile slowly."""
     names = ", ".join(["x", "s", *CONSTANTS])
