@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.compiler.fusion import arithmetic_cost
-from fusewright.compiler.memory import Lifetime, dependencies, plan_memory
+from fusewright.compiler.memory import Access, Lifetime, dependencies, plan_memory
 from fusewright.compiler.textures import choose_textures, share_textures
 from fusewright.compiler.tracing import CONSTANTS, ERROR_WORD, Trace, TracedKernel
 from fusewright.compiler.units import Unit
@@ -26,6 +26,8 @@ from fusewright.core.program import (
 from fusewright.core.target import Target
 from fusewright.graph import primitives as p
 from fusewright.graph.tensor import Tensor, placeholder
+
+_UNORDERED = ("constant", "error", "input")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,15 @@ class _Launch:
         """The tensor behind each parameter, if there is one."""
         return [self.tensors[at] if at >= 0 else None for at in self.traced.arguments]
 
+    def accesses(self, bindings: Sequence[Binding]) -> Iterator[Access]:
+        concats = {
+            c for group in self.unit.groups for parts in group.parts.values() for c, _ in parts
+        }
+        parameters = self.kernel({}).parameters
+        for binding, parameter, tensor in zip(bindings, parameters, self.operands, strict=True):
+            is_part = tensor in concats and len(self.trace.kernels) == 1
+            yield Access(binding, parameter.writes, tensor if is_part else None)
+
     def kernel(self, textures: Mapping[Tensor, Texture]) -> Kernel:
         return self.traced.variants.kernel(
             [t if t is None else textures.get(t) for t in self.operands]
@@ -70,6 +81,13 @@ def assemble(
         ]
         tensors = unit.tensors + temporaries
         launches += [_Launch(unit, trace, traced, tensors, schedule) for traced in trace.kernels]
+
+    for launch in launches:
+        if len(launch.traced.arguments) > target.max_buffers:
+            raise UnsupportedError(
+                f"{launch.unit.members[0].origin or 'an operation'} needs more than the "
+                f"{target.max_buffers} buffers that this device can bind"
+            )
 
     def nbytes(tensor: Tensor) -> Extent:
         return _checked_bytes(tensor, storage.get(tensor, tensor.dtype), target)
@@ -124,11 +142,7 @@ def assemble(
     bindings = [tuple(bind(launch, at) for at in launch.traced.arguments) for launch in launches]
     edges = dependencies(
         [
-            [
-                (binding, parameter.writes)
-                for binding, parameter in zip(bound, launch.kernel({}).parameters, strict=True)
-                if buffers[binding.buffer].role not in ("constant", "error", "input")
-            ]
+            [a for a in launch.accesses(bound) if buffers[a.binding.buffer].role not in _UNORDERED]
             for launch, bound in zip(launches, bindings, strict=True)
         ]
     )

@@ -14,7 +14,6 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from fusewright.core.errors import UnsupportedError
 from fusewright.core.extent import hint, same_shape
 from fusewright.core.target import Target
 from fusewright.graph import primitives as p
@@ -89,14 +88,9 @@ def fuse(graph: Graph, target: Target, forced: Iterable[Tensor] = ()) -> Fusion:
     while True:
         fusion = _Pass(graph, order, target, budget, required).run()
         crowded = [g for g in fusion.groups if len(fusion.reads(g) + fusion.writes(g)) > budget]
-        if not crowded:
-            return fusion
         operands = {t for group in crowded for t in fusion.operands(group) if t.data is None}
-        if operands <= fusion.stored:
-            raise UnsupportedError(
-                f"{crowded[0].members[0].origin or 'an operation'} needs more than the "
-                f"{target.max_buffers} buffers that this device can bind"
-            )
+        if operands <= fusion.stored:  # What is still crowded cannot be cut any further.
+            return fusion
         required |= operands
 
 
@@ -112,7 +106,7 @@ def arithmetic_cost(tensor: Tensor) -> int:
         return int(isinstance(tensor.op, p.Reindex | p.Concat | p.Require))
     slow = ("exp", "log", "pow", "sin", "cos", "tanh", "sigmoid", "erf", "atan2", "div", "mod")
     steps = [value.op for value in tensor.op.formula.steps if value.args]
-    return sum(6 if op.startswith(slow) else 1 for op in steps)
+    return sum(6 if op.startswith(slow) else 4 if op.startswith("rough") else 1 for op in steps)
 
 
 class _Pass:
@@ -222,7 +216,10 @@ class _Pass:
         if not isinstance(concat.op, p.Concat):
             return False
         carriers = [self._carrier(concat, part) for part in concat.inputs]
-        if any(c is None for c in carriers) and len(carriers) <= _MAX_FREE_CONCAT_PARTS:
+        can_be_free = len(carriers) <= _MAX_FREE_CONCAT_PARTS and (
+            len(self._roots_of(concat.inputs)) < self.budget
+        )
+        if can_be_free and any(carrier is None for carrier in carriers):
             return False
         ready = -1
         for position, (part, carrier) in enumerate(zip(concat.inputs, carriers, strict=True)):

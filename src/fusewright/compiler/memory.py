@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from fusewright.core.extent import Extent, Symbolic, hint, larger
 from fusewright.core.program import Binding
@@ -67,18 +67,25 @@ def _lowest_gap(neighbours: Sequence[Binding], nbytes: int, alignment: int) -> i
     return offset
 
 
-def dependencies(accesses: Sequence[Sequence[tuple[Binding, bool]]]) -> list[tuple[int, ...]]:
-    """From each dispatch's (binding, writes) pairs, the earlier ones that it directly follows."""
-    history: dict[int, list[tuple[float, float, bool, int]]] = defaultdict(list)
+class Access(NamedTuple):
+    binding: Binding
+    writes: bool
+    # Writes with the same `whole` fill different parts of it, in any order.
+    whole: object = None
+
+
+def dependencies(accesses: Sequence[Sequence[Access]]) -> list[tuple[int, ...]]:
+    """From each dispatch's accesses, the earlier dispatches that it directly follows."""
+    history: dict[int, list[tuple[float, float, Access, int]]] = defaultdict(list)
     ancestors: list[int] = []  # Bit sets.
     edges = []
     for number, touched in enumerate(accesses):
-        spans = [(binding.buffer, *_span(binding), writes) for binding, writes in touched]
+        spans = [(*_span(access.binding), access) for access in touched]
         conflicts = {
             earlier
-            for buffer, start, end, writes in spans
-            for first, last, wrote, earlier in history[buffer]
-            if (writes or wrote) and start < last and first < end
+            for start, end, access in spans
+            for first, last, other, earlier in history[access.binding.buffer]
+            if start < last and first < end and _conflict(access, other)
         }
         direct, reached = [], 0
         for earlier in sorted(conflicts, reverse=True):
@@ -87,11 +94,17 @@ def dependencies(accesses: Sequence[Sequence[tuple[Binding, bool]]]) -> list[tup
                 reached |= ancestors[earlier] | 1 << earlier
         ancestors.append(reached)
         edges.append(tuple(sorted(direct)))
-        for buffer, start, end, writes in spans:
-            if writes:  # Whatever follows this write also follows the accesses that it covers.
-                history[buffer] = [h for h in history[buffer] if h[0] < start or h[1] > end]
-            history[buffer].append((start, end, writes, number))
+        for start, end, access in spans:
+            past = history[access.binding.buffer]
+            # Whatever follows a write also follows the accesses that it covers.
+            if access.writes and access.whole is None:
+                past[:] = [entry for entry in past if entry[0] < start or entry[1] > end]
+            past.append((start, end, access, number))
     return edges
+
+
+def _conflict(a: Access, b: Access) -> bool:
+    return (a.writes or b.writes) and (a.whole is None or a.whole is not b.whole)
 
 
 def _span(binding: Binding) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from fusewright.core.dtypes import register_dtype
 from fusewright.core.extent import product as extent_product
@@ -81,10 +81,13 @@ class _Tile:
     region: Region
     pitch: int
 
+    @cached_property
+    def _start(self) -> Value:
+        return flatten((*self.region.origin, self.region.channel), (*self.region.size, self.pitch))
+
     def load(self, position: Coords, channel: Operand, mask: Operand, fill: Operand) -> Value:
-        local = [-start + at for at, start in zip(position, self.region.origin, strict=True)]
-        column = -self.region.channel + channel
-        return self.array.load(flatten(local, self.region.size) * self.pitch + column, mask, fill)
+        index = flatten((*position, channel), (*self.region.size, self.pitch)) - self._start
+        return self.array.load(index, mask, fill)
 
 
 def build_chain(plan: ChainPlan, context: Context, site: Site) -> None:

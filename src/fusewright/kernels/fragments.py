@@ -209,7 +209,7 @@ class Fragments:
         tiles = np.moveaxis(tiles, -2, -4).reshape(
             *batch, columns // self.columns, rows // self.chunk, -1
         )
-        chosen = np.take(tiles, (depth * self.columns + column).ravel(), -1)
+        chosen: HostArray = np.take(tiles, (depth * self.columns + column).ravel(), -1)
         return chosen.reshape(*tiles.shape[:-1], loads, self.across, self.atom.lanes, -1)
 
 

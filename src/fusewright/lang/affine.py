@@ -38,11 +38,14 @@ def combine(parts: Iterable[tuple[Value, int]], constant: int = 0) -> Value:
             constant += value.data * scale
         else:
             total[value] = total.get(value, 0) + scale
-    for term, coefficient in total.items():
-        if term.op == "mod" and coefficient and len(total) > 1:
-            multiple = _rounded_down(term)  # x // n * n + x % n is x.
-            pairs = terms(multiple)[0]
-            if pairs and all(total.get(part) == scale * coefficient for part, scale in pairs):
+    for term, coefficient in total.items() if len(total) > 1 else ():
+        if term.op == "mod" and coefficient:
+            multiple, pairs = _rounded_down(term)  # x // n * n + x % n is x.
+            if (
+                pairs
+                and pairs[0][0] in total
+                and all(total.get(part) == scale * coefficient for part, scale in pairs)
+            ):
                 swap = [(term, -coefficient), (multiple, -coefficient), (term.args[0], coefficient)]
                 return combine([*total.items(), *swap], constant)
     kept = [(term, wrapped) for term, scale in total.items() if (wrapped := _wrap(scale))]
@@ -61,8 +64,9 @@ def combine(parts: Iterable[tuple[Value, int]], constant: int = 0) -> Value:
 
 
 @lru_cache(maxsize=4096)
-def _rounded_down(remainder: Value) -> Value:
-    return divide(*remainder.args) * remainder.args[1]
+def _rounded_down(remainder: Value) -> tuple[Value, list[tuple[Value, int]]]:
+    multiple = divide(*remainder.args) * remainder.args[1]
+    return multiple, terms(multiple)[0]
 
 
 def _wrap(number: int) -> int:
@@ -109,6 +113,8 @@ def first_lane(index: Value) -> Value | None:
 def simplify(op: str, *args: Value) -> Value | None:
     a, b = args[0], args[-1]
     match op:
+        case "add" if a.op == "sum" and b.op == "const" and a.is_index:
+            return _shifted(a, b.data)
         case "add":
             return combine(((a, 1), (b, 1)))
         case "sub":
@@ -136,6 +142,16 @@ def simplify(op: str, *args: Value) -> Value | None:
         case "eq" | "ne" if a is b or a.high < b.low or b.high < a.low:
             return const((a is b) == (op == "eq"))
     return None
+
+
+def _shifted(x: Value, step: int) -> Value:
+    """A sum plus a constant, which leaves its terms as they are."""
+    coefficients, constant = x.data
+    is_clamped = x.low <= -INDEX_MAX or x.high >= INDEX_MAX or abs(step) >= 1 << 30
+    if is_clamped or (coefficients == (1,) and constant + step == 0):
+        return combine(((x, 1),), step)
+    data = (coefficients, _wrap(constant + step))
+    return node("sum", I32, x.width, x.args, data, (x.low + step, x.high + step))
 
 
 def _multiply(a: Value, b: Value) -> Value | None:

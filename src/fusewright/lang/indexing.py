@@ -1,15 +1,24 @@
 """Coordinates in row-major arrays."""
 
+import operator
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TypeAlias
 
+from fusewright.core.dtypes import I32
 from fusewright.core.extent import Extent, Symbolic, hint, same
-from fusewright.lang.values import TRUE, Operand, Value, as_value, const
+from fusewright.lang import affine
+from fusewright.lang.values import TRUE, Operand, Value, as_value, cast, const
 
 Coords: TypeAlias = Sequence[Operand]
 
 
 def flatten(coords: Coords, shape: Sequence[Extent]) -> Value:
+    if not any(isinstance(extent, Symbolic) for extent in shape):
+        strides = list(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
+        return affine.combine(
+            (cast(at, I32), int(n)) for at, n in zip(coords, strides, strict=False)
+        )
     index = const(0)
     for coord, extent in zip(coords, shape, strict=True):
         index = index * extent + coord
@@ -31,7 +40,11 @@ def unflatten(index: Operand, shape: Sequence[Extent]) -> tuple[Value, ...]:
 def inside(coords: Coords, shape: Sequence[Extent]) -> Value:
     valid = TRUE
     for coord, extent in zip(coords, shape, strict=True):
-        valid = valid & (as_value(coord) >= 0) & (as_value(coord) < extent)
+        at = as_value(coord)
+        if at.low < 0:
+            valid = valid & (at >= 0)
+        if isinstance(extent, Symbolic) or at.high >= extent:
+            valid = valid & (at < extent)
     return valid
 
 

@@ -24,7 +24,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -184,7 +184,8 @@ class Value:
         return cast(self, np.dtype(dtype))
 
 
-_interned: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
+# As a WeakValueDictionary, without its cost in Python calls.
+_interned: dict[Any, weakref.ref[Value]] = {}
 _OPAQUE = frozenset({"leaf", "bitcast", "slice"})
 
 
@@ -206,7 +207,7 @@ def node(
     label = repr(data) if isinstance(data, float | Symbolic) else data
     extra = data.hint if op == "extent" else bounds
     key = (op, dtype, width, label, extra, *map(id, args))
-    if (value := _interned.get(key)) is not None:
+    if (known := _interned.get(key)) is not None and (value := known()) is not None:
         return value
     value = Value()
     value.op, value.dtype, value.width, value.args, value.data = op, dtype, width, args, data
@@ -225,7 +226,7 @@ def node(
         value.low, value.high = max(bounds[0], least), min(bounds[1], most)
     else:
         value.low, value.high = bounds if least <= bounds[0] <= bounds[1] <= most else (least, most)
-    _interned[key] = value
+    _interned[key] = weakref.ref(value, partial(_interned.pop, key))
     return value
 
 
@@ -246,6 +247,8 @@ def leaf(
 
 def const(number: Number, dtype: DType | None = None) -> Value:
     if dtype is None:
+        if type(number) is int:
+            return _integer(number, I32)
         if isinstance(number, np.generic):
             dtype = number.dtype
         else:
@@ -317,6 +320,10 @@ def apply(op: str, *operands: Operand) -> Value:
             is_int = type(b) is Value and b.dtype is I32
             if is_int and (simpler := affine.simplify(op, a, b)) is not None:
                 return simpler
+        elif op == "and" and (a is TRUE or a is True) and type(b) is Value and b.dtype is BOOL:
+            return b
+        elif op == "and" and (b is TRUE or b is True) and type(a) is Value and a.dtype is BOOL:
+            return a
     args = unify(*operands)
     dtype = args[0].dtype
     result = BOOL if op in semantics.PREDICATES else dtype

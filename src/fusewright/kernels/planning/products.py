@@ -67,8 +67,8 @@ def chunk_of(stage: Profile, atom: Atom) -> _Chunk:
 
 def options(share: Share) -> Iterator[tuple[ProductPlan, Work, int]]:
     ranked = sorted(_divisions(share), key=lambda division: division[0])
-    for _, *division in ranked[:_WORKED_OUT]:
-        plan = _looped(share, *division)
+    for _, chunk, across, down, workers in ranked[:_WORKED_OUT]:
+        plan = _looped(share, chunk, across, down, workers)
         yield plan, *work_of(share, plan)
 
 
