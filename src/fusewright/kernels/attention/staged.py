@@ -17,11 +17,14 @@ from fusewright.core.extent import ceil_div, hint
 from fusewright.kernels.attention.heads import LOWEST, Head, Problem, largest_of, weight
 from fusewright.kernels.interface import Schedule, Site
 from fusewright.kernels.sweep import power_above, vector_width
+from fusewright.kernels.tiling import spread
 from fusewright.lang import maths
 from fusewright.lang.arrays import Array
 from fusewright.lang.reductions import COMBINE, shared_slots, team_reduce_states
 from fusewright.lang.values import Value, iota, select, splat
 from fusewright.lang.writer import Variable
+
+_IN_FLIGHT = 16  # Loads. It divides the keys that a team takes at once.
 
 
 @dataclass(frozen=True)
@@ -62,15 +65,18 @@ class _Kernel:
         self.member, group = k.thread_id() // staging.groups, k.thread_id() % staging.groups
         firsts = [(group * staging.vectors + i) * staging.lanes for i in range(staging.vectors)]
         self.rows = [first + iota(staging.lanes) for first in firsts]
+        # Drivers leave these loops rolled, and would wait for each load in turn.
+        self.in_flight = 1 if k.target.is_serial else _IN_FLIGHT
         self.queries = k.shared("queries", F32, problem.depth * staging.rows)
         self.weights = k.shared("weights", F32, staging.block * staging.rows)
         self.mixed = k.shared("mixed", F32, staging.padded(problem.columns) * staging.rows)
 
     def build(self) -> None:
         k, head, staging, problem = self.k, self.head, self.staging, self.problem
-        for row, depth, mask in self._cells(problem.depth):
-            queries = splat(head.query(row, depth), depth.width)
-            self.queries.store(depth * staging.rows + row, queries, mask)
+        with k.batched_stores():
+            for row, depth, mask in self._cells(problem.depth):
+                queries = splat(head.query(row, depth), depth.width)
+                self.queries.store(depth * staging.rows + row, queries, mask)
         for column in self._runs(problem.columns):
             for i in range(staging.run):
                 self._write(self.mixed, column + i, [splat(0.0, staging.lanes)] * staging.vectors)
@@ -100,16 +106,20 @@ class _Kernel:
         k, head, run = self.k, self.head, self.staging.run
         peaks = [k.variable(value) for value in largest]
         step = gcd(self.problem.depth, 4)
+        cells = gcd(self.problem.depth // step, max(self.in_flight // run, 1))
         for first in self._runs(count):
             dots = [self._registers(0.0) for _ in range(run)]
-            with k.loop(self.problem.depth // step, unroll=4 if k.size > 1 else 1) as cell:
-                depths = cell * step + iota(step)
-                for i in range(step):
-                    queries = self._read(self.queries, depths[i])
-                    for key, sums in enumerate(dots):
-                        _accumulate(
-                            sums, queries, self._lane(head.key, start + first + key, depths, i)
-                        )
+            with k.loop(self.problem.depth // (step * cells), unroll=1) as number:
+                places = [(number * cells + cell) * step + iota(step) for cell in range(cells)]
+                keys = [
+                    [self._fetch(head.key, start + first + key, depths) for key in range(run)]
+                    for depths in places
+                ]
+                for depths, elements in zip(places, keys, strict=True):
+                    for i in range(step):
+                        queries = self._read(self.queries, depths[i])
+                        for sums, element in zip(dots, elements, strict=True):
+                            _accumulate(sums, queries, element(i))
             for key, sums in enumerate(dots):
                 pairs = zip(sums, self.rows, strict=True)
                 scores = [head.score(dot.value, row, start + first + key) for dot, row in pairs]
@@ -121,36 +131,42 @@ class _Kernel:
         return self._across_team("max", peaks)
 
     def _weigh(self, count: Value, peaks: list[Value], totals: list[Variable]) -> None:
+        """Turn scores into weights, which are zero past the last key."""
         for first in self._runs(count):
-            with self.k.loop(maths.minimum(count - first, self.staging.run), unroll=1) as key:
-                scores = self._read(self.weights, first + key)
-                weights = [weight(score, peak) for score, peak in zip(scores, peaks, strict=True)]
-                self._write(self.weights, first + key, weights)
+            for offset in spread(self.k, 0, 1, self.staging.run, unrolled=self.k.size > 1):
+                key = first + offset
+                pairs = zip(self._read(self.weights, key), peaks, strict=True)
+                weights = [select(key < count, weight(score, peak), 0.0) for score, peak in pairs]
+                self._write(self.weights, key, weights)
                 for total, value in zip(totals, weights, strict=True):
                     total.value += value
 
     def _mix(self, start: Value, count: Value, decay: list[Value]) -> None:
-        k, run = self.k, self.staging.run
+        k, run, size = self.k, self.staging.run, self.in_flight
         for first in self._runs(self.problem.columns):
             columns = []
             for i in range(run):
                 earlier = zip(self._read(self.mixed, first + i), decay, strict=True)
                 columns.append([k.variable(value * factor) for value, factor in earlier])
-            with k.loop(count, unroll=8 if k.size > 1 else 1) as key:
-                weights = self._read(self.weights, key)
-                for i, sums in enumerate(columns):
-                    value = self._lane(self.head.value, start + key, first + iota(run), i)
-                    _accumulate(sums, weights, value)
+            with k.loop((count + size - 1) // size, unroll=1) as number:
+                keys = [number * size + offset for offset in range(size)]
+                values = [
+                    self._fetch(self.head.value, start + key, first + iota(run)) for key in keys
+                ]
+                for key, element in zip(keys, values, strict=True):
+                    weights = self._read(self.weights, key)
+                    for i, sums in enumerate(columns):
+                        _accumulate(sums, weights, element(i))
             for i, sums in enumerate(columns):
                 self._write(self.mixed, first + i, [total.value for total in sums])
 
-    def _lane(
-        self, read: Callable[[Value, Value], Value], row: Value, columns: Value, lane: int
-    ) -> Value:
-        """One element of a run. A CPU broadcasts it from memory; a GPU loads the run at once."""
+    def _fetch(
+        self, read: Callable[[Value, Value], Value], row: Value, columns: Value
+    ) -> Callable[[int], Value]:
+        """A run's elements. A GPU loads them now; a CPU broadcasts each from memory at its use."""
         if self.k.target.is_serial:
-            return read(row, columns[lane])
-        return splat(read(row, columns), columns.width)[lane]
+            return lambda lane: read(row, columns[lane])
+        return splat(read(row, columns), columns.width).__getitem__
 
     def _runs(self, count: Value | int) -> Iterator[Value]:
         """A device loop over this thread's runs of keys or columns."""
@@ -159,12 +175,11 @@ class _Kernel:
             yield (i * team + self.member) * run
 
     def _cells(self, extent: int) -> Iterator[tuple[Value, Value, Value]]:
-        """A device loop over a tile of the queries' rows: (row, columns, mask)."""
+        """This thread's share of a tile of the queries' rows: (row, columns, mask)."""
         k, rows = self.k, self.staging.rows
         width = vector_width(k.target, extent, F32)
         across = -(-extent // width)
-        with k.loop(-(-rows * across // k.size), unroll=4 if k.size > 1 else 1) as i:
-            cell = i * k.size + k.thread_id()
+        for cell in spread(k, k.thread_id(), k.size, rows * across, rows * across <= 4 * k.size):
             columns = cell // rows * width + iota(width)
             yield cell % rows, columns, columns < extent
 
