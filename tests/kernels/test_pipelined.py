@@ -136,8 +136,8 @@ def test_on_a_card_with_and_without_tile_products(case):
     check(on(card, replace(card.target, tile_products=False)), case, "fp16", 0)
 
 
-@pytest.mark.parametrize("ending", ["split 1 kept", "split 3 kept", "split 6"])
-def test_long_products_keep_their_weights_or_split(ending):
+@pytest.mark.parametrize("ending", ["split 3", "split 6"])
+def test_a_cluster_sums_uneven_shares_of_rows(ending):
     inputs, y = CASES["long"]()
     a = numbers(inputs[0].shape, F16)
 

@@ -87,34 +87,28 @@ class Ring:
     stages: int
     lag: int = 0  # Deferred steps that stay unfinished while the next one begins.
     early: bool = False  # Constants start to arrive while the previous kernel still runs.
-    keeps_last: bool = False  # The last feed has room for every step, and is fetched at the start.
 
 
 def pipeline(
     k: Writer, ring: Ring, feeds: Sequence[Feed], steps: Extent, consumer: Consumer
 ) -> int:
     """Returns the place among the block's statements where the first tiles are awaited."""
-    slots = [ring.stages] * len(feeds)
-    if ring.keeps_last:
-        slots[-1] = int(steps)
-    sizes = [count * feed.rows * ring.depth for count, feed in zip(slots, feeds, strict=True)]
-    memory = k.shared("ring", ring.dtype, sum(sizes))
+    stage = sum(feed.rows for feed in feeds) * ring.depth
+    memory = k.shared("ring", ring.dtype, ring.stages * stage)
     refills = not isinstance(steps, int) or steps > ring.stages
     ahead = ring.stages - 1 - ring.lag if refills else int(steps)
-    cycling = range(len(feeds) - ring.keeps_last)
 
-    def tile(which: int, step: Value) -> Tile:
-        start = sum(sizes[:which]) + step % slots[which] * (feeds[which].rows * ring.depth)
-        return Tile(memory, start, ring.depth, consumer.is_deferred)
+    def tiles(step: Value) -> list[Tile]:
+        start, found = step % ring.stages * stage, []
+        for feed in feeds:
+            found.append(Tile(memory, start, ring.depth, consumer.is_deferred))
+            start += feed.rows * ring.depth
+        return found
 
-    def fetch(
-        step: Value,
-        wanted: Value = TRUE,
-        early: bool = False,
-        which: Sequence[int] = cycling,
-    ) -> Callable[[], None]:
+    def fetch(step: Value, wanted: Value = TRUE, early: bool = False) -> Callable[[], None]:
         """Start to fetch a step's tiles. The result stores whatever came through registers."""
-        loaded = [x for i in which for x in _fetch(k, feeds[i], tile(i, step), step, wanted, early)]
+        pairs = zip(feeds, tiles(step), strict=True)
+        loaded = [x for feed, tile in pairs for x in _fetch(k, feed, tile, step, wanted, early)]
 
         def store() -> None:
             for index, value, mask in loaded:
@@ -126,8 +120,6 @@ def pipeline(
         if k.target.async_copy:
             k.emit(Statement("commit_copies"))
 
-    for first in range(slots[-1] if ring.keeps_last else 0):
-        fetch(const(first), early=ring.early, which=[len(feeds) - 1])()
     stores = []
     for first in range(ahead):
         stores.append(fetch(const(first), early=ring.early))
@@ -145,7 +137,7 @@ def pipeline(
         following = step + ahead
         if refills and not consumer.is_deferred:
             stores.append(fetch(following, following < steps))
-        consumer.consume([tile(i, step) for i in range(len(feeds))])
+        consumer.consume(tiles(step))
         if refills and consumer.is_deferred:
             with k.when(following < steps):
                 fetch(following)()

@@ -45,9 +45,7 @@ def build(problem: Problem, tiling: Tiling, target: Target, site: Site) -> None:
         left_feed(site, problem, origin, tiling.rows),
         right_feed(site, problem, origin, tiling.columns, sums.column_of),
     )
-    ring = Ring(
-        tiling.atom.operand, tiling.depth, tiling.stages, tiling.lag, is_brief, tiling.kept > 0
-    )
+    ring = Ring(tiling.atom.operand, tiling.depth, tiling.stages, tiling.lag, is_brief)
     pause = pipeline(k, ring, feeds, steps, sums)
     epilogue = len(k.block.statements)
 

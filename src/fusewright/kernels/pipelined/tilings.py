@@ -22,7 +22,6 @@ class Tiling:
     across: int
     row_bytes: int
     stages: int
-    kept: int  # Steps of weights that are all fetched at the start; 0 if they go round the ring.
     lag: int
     split: int
     is_deferred: bool  # It uses tile products.
@@ -33,7 +32,6 @@ class Tiling:
         return (
             f"pipelined {engine} {self.rows}x{self.columns}x{self.depth} by {self.down}x"
             f"{self.across} stages {self.stages} lag {self.lag} split {self.split}"
-            + (" kept" if self.kept else "")
         )
 
     @property
@@ -74,8 +72,7 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         partials = 4 * self.split * self.share * self.columns + 16 if self.split > 1 else 0
-        rows = self.stages * self.rows + (self.kept or self.stages) * self.columns
-        return rows * self.row_bytes + partials
+        return self.stages * (self.rows + self.columns) * self.row_bytes + partials
 
     def steps(self, problem: Problem) -> int:
         return -(-problem.sizes[3] // (self.depth * self.split))
@@ -120,10 +117,10 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         for split, steps in _splits(depth_bytes / row_bytes, high, most):
             if steps > target.max_loop_iterations // 2 > 0:
                 continue
-            for stages, kept in _rings(problem, target, steps, tiles * split):
+            for stages in _ring_sizes(problem, target, steps, tiles * split):
                 lag = int(is_deferred and steps > 1 and (stages >= 4 or stages == steps))
                 tiling = Tiling(
-                    atom, high, wide, down, across, row_bytes, stages, kept, lag, split, is_deferred
+                    atom, high, wide, down, across, row_bytes, stages, lag, split, is_deferred
                 )
                 if tiling.shared_bytes <= target.max_shared_bytes:
                     yield tiling
@@ -147,18 +144,8 @@ def _row_bytes(depth_bytes: int, atom: Atom, is_deferred: bool) -> int:
     return 64 if depth_bytes < 512 and -depth_bytes % 128 >= 64 else 128
 
 
-def _rings(problem: Problem, target: Target, steps: int, workgroups: int) -> list[tuple[int, int]]:
-    """(stages, steps of weights kept). Deep rings serve few workgroups, which latency limits."""
+def _ring_sizes(problem: Problem, target: Target, steps: int, workgroups: int) -> list[int]:
+    """Deep rings serve kernels with few workgroups, which latency limits."""
     is_brief = workgroups <= 2 * target.rates.units
-    depths = [2] if not target.async_copy else [3, 4, 6, 9, 12] if is_brief else [2, 3, 4]
-    if not isinstance(problem.depth, int):
-        return [(stages, 0) for stages in depths]
-    rings = [(stages, 0) for stages in dict.fromkeys(min(stages, steps) for stages in depths)]
-    is_early = target.dependent_launch and workgroups <= target.rates.units
-    if (
-        is_early
-        and problem.layer.has_packed_weights
-        and problem.weights.dtype == problem.atom.operand
-    ):
-        rings += [(stages, steps) for stages in (4, 6, 8) if stages < steps]
-    return rings
+    sizes = [2] if not target.async_copy else [3, 4, 6, 9, 12] if is_brief else [2, 3, 4]
+    return sorted({min(size, steps) for size in sizes}) if isinstance(problem.depth, int) else sizes
