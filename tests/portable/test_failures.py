@@ -212,7 +212,7 @@ def test_a_lost_device_raises(gpu, monkeypatch):
     executable = device.load(scaling(device.target), {})
     if gpu.api == "webgpu":
         executable.run([X])
-        device._device.destroy()
+        device.native.destroy()
     elif gpu.api == "gles":
         from fusewright.runtimes.gles import device as module
 
@@ -256,3 +256,24 @@ def test_an_anticipated_kernel_is_built_once(gpu, monkeypatch):
     gpu.anticipate(scaling(gpu.target, 13.0).dispatches[0].kernel)
     monkeypatch.setattr(gpu, "begin", lambda kernel: pytest.fail("it was built again"))
     assert_works(gpu, 13.0)
+
+
+def test_webgpu_keeps_no_command_buffer_of_a_dropped_program(gpu):
+    if gpu.api != "webgpu":
+        pytest.skip("only WebGPU encodes ahead")
+    import wgpu
+
+    def count():
+        return wgpu.diagnostics.wgpu_native_counts.get_dict()["CommandBuffer"]["count"]
+
+    gc.collect()
+    before = count()
+    for runs in (1, 9):
+        for closes in (True, False):
+            executable = gpu.load(scaling(gpu.target), {})
+            for step in range(runs):
+                assert_array_equal(executable.run([X + step])[0], 3 * X + 2 * step + 2)
+            if closes:
+                executable.close()
+            del executable
+    assert count() == before

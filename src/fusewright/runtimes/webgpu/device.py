@@ -1,11 +1,12 @@
 """A WebGPU device.
 
-Command buffers cannot be reused, so each run encodes the next one while the GPU works. That path
-calls wgpu-native directly: the Python wrappers cost several times the calls themselves.
+Command buffers cannot be reused, so every run encodes one. That path calls wgpu-native directly:
+the Python wrappers cost several times the calls themselves.
 """
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import threading
@@ -32,6 +33,7 @@ ffi, lib, checked = native.ffi, native.lib, native.libf
 NULL = ffi.NULL
 Usage = wgpu.BufferUsage
 
+_RUNS_BEFORE_SPECULATING = 4  # Closing then costs one more run.
 _RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 _FEATURES = {"shader-f16", "subgroup", "timestamp-query"}
 _DIMENSIONS = {"2d": "2d", "2d_array": "2d-array", "3d": "3d"}
@@ -47,7 +49,7 @@ def discover() -> list[Any]:
     return sorted(adapters, key=lambda adapter: _RANKS.get(adapter.info["adapter_type"], 2))
 
 
-_failed_maps: list[str] = []
+_map_failures: list[BaseException] = []
 _losses = threading.local()
 
 
@@ -60,15 +62,20 @@ def _note_loss(record: logging.LogRecord) -> bool:
 native.logger.addFilter(_note_loss)
 
 
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
 def _on_mapped(status: int, message: Any, _first: Any, _second: Any) -> None:
     if status != lib.WGPUMapAsyncStatus_Success:
-        _failed_maps.append(native.from_c_string_view(message))
+        raise DeviceError(f"the webgpu device was lost: {native.from_c_string_view(message)}")
 
 
+# Ctrl-C during a wait surfaces in this callback too, where cffi would swallow it.
+_CALLBACK = ffi.callback(
+    "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)",
+    _on_mapped,
+    onerror=lambda _kind, error, _traceback: _map_failures.append(error),
+)
 _ON_MAPPED = ffi.new(
     "WGPUBufferMapCallbackInfo *",
-    {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _on_mapped},
+    {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _CALLBACK},
 )
 
 
@@ -88,7 +95,11 @@ class Launch:
 
 @dataclass(eq=False)
 class MappedPort(Port):
-    is_mapped: bool = False
+    is_mapped: bool = False  # Or about to be.
+
+    def request(self, mode: int) -> None:
+        buffer, self.is_mapped = self.staging.handle, True
+        checked.wgpuBufferMapAsync(buffer._internal, mode, 0, buffer.size, _ON_MAPPED[0])
 
 
 def _layout_entry(parameter: Parameter) -> dict[str, Any]:
@@ -112,14 +123,14 @@ class WebGpuDevice(QueuedDevice):
         super().__init__()
         adapter = discover()[index]
         info, self._features = adapter.info, _FEATURES & adapter.features
-        self._device = adapter.request_device_sync(required_features=sorted(self._features))
-        self._queue, self._is_lost = self._device.queue, False
+        self.native = adapter.request_device_sync(required_features=sorted(self._features))
+        self.queue, self._is_lost = self.native.queue, False
         self._builders = ThreadPoolExecutor(os.cpu_count())
         self.name = f"webgpu:{index}"
         self.description = f"{info['device']} ({info['backend_type']})"
         self.identity = f"{self.description} {info['description']} wgpu {wgpu.__version__}"
         self.is_software = info["adapter_type"] == "CPU" or vendors.is_software(self.description)
-        limits = self._device.limits
+        limits = self.native.limits
         self.max_allocation = limits["max-buffer-size"]
         flat, deep = limits["max-texture-dimension-2d"], limits["max-texture-dimension-3d"]
         target = Target(
@@ -149,23 +160,23 @@ class WebGpuDevice(QueuedDevice):
         """wgpu-native aborts the process on a submission to a lost device, so try it first."""
         if not self._is_lost:
             _losses.seen = False
-            encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, NULL)
+            encoder = lib.wgpuDeviceCreateCommandEncoder(self.native._internal, NULL)
             lib.wgpuCommandEncoderRelease(encoder)
             self._is_lost = _losses.seen
         if self._is_lost:
             raise DeviceError(f"{self.name} failed: the device was lost")
 
     def wait(self) -> None:
-        checked.wgpuDevicePoll(self._device._internal, True, NULL)
+        checked.wgpuDevicePoll(self.native._internal, True, NULL)
 
     # Memory.
 
     def create_buffer(self, size: int) -> Any:
         usage = Usage.STORAGE | Usage.UNIFORM | Usage.COPY_SRC | Usage.COPY_DST
-        return self._device.create_buffer(size=size, usage=usage)
+        return self.native.create_buffer(size=size, usage=usage)
 
     def create_texture(self, texture: Texture, data: HostArray | None) -> Any:
-        image = self._device.create_texture(
+        image = self.native.create_texture(
             size=texture.size,
             dimension="3d" if texture.kind == "3d" else "2d",
             format=texture.format,
@@ -174,58 +185,53 @@ class WebGpuDevice(QueuedDevice):
         if data is not None:
             width, height, _ = texture.size
             rows = {"bytes_per_row": width * 4 * texture.dtype.itemsize, "rows_per_image": height}
-            self._queue.write_texture({"texture": image}, data, rows, texture.size)
+            self.queue.write_texture({"texture": image}, data, rows, texture.size)
         return image
 
     def create_port(self, size: int, upload: bool) -> Port:
         usage = Usage.MAP_WRITE | Usage.COPY_SRC if upload else Usage.MAP_READ | Usage.COPY_DST
-        buffer = self._device.create_buffer(size=size, usage=usage)
+        buffer = self.native.create_buffer(size=size, usage=usage)
         staging = Allocation(self, buffer, size)
         port = MappedPort(self.allocate(size), staging, np.empty(0, U8))
         if upload:
-            self._request_map(port, lib.WGPUMapMode_Write)
-            self._finish_maps([port])
+            port.request(lib.WGPUMapMode_Write)
+            self.finish_maps([port])
         return port
 
     def destroy(self, handle: Any) -> None:
         handle.destroy()
         # The memory goes once the queue has moved past its last use, pending writes included.
-        checked.wgpuQueueSubmit(self._queue._internal, 0, NULL)
-        checked.wgpuDevicePoll(self._device._internal, False, NULL)
+        checked.wgpuQueueSubmit(self.queue._internal, 0, NULL)
+        checked.wgpuDevicePoll(self.native._internal, False, NULL)
 
     def upload(self, handle: Any, data: HostArray) -> None:
         whole = data.nbytes & ~3
         if whole:
-            self._queue.write_buffer(handle, 0, data[:whole])
+            self.queue.write_buffer(handle, 0, data[:whole])
         if whole < data.nbytes:  # Copies move whole words.
-            self._queue.write_buffer(handle, whole, data[whole:].tobytes().ljust(4, b"\0"))
+            self.queue.write_buffer(handle, whole, data[whole:].tobytes().ljust(4, b"\0"))
 
     def download(self, handle: Any, out: HostArray) -> None:
         size = (out.nbytes + 3) & ~3
-        buffer = self._device.create_buffer(size=size, usage=Usage.MAP_READ | Usage.COPY_DST)
+        buffer = self.native.create_buffer(size=size, usage=Usage.MAP_READ | Usage.COPY_DST)
         staging = Allocation(self, buffer, size)
         port = MappedPort(staging, staging, out)
-        encoder = self._device.create_command_encoder()
+        encoder = self.native.create_command_encoder()
         encoder.copy_buffer_to_buffer(handle, 0, buffer, 0, size)
-        self._queue.submit([encoder.finish()])
-        self._request_map(port, lib.WGPUMapMode_Read)
-        self._finish_maps([port])
+        self.queue.submit([encoder.finish()])
+        port.request(lib.WGPUMapMode_Read)
+        self.finish_maps([port])
         out[:] = port.view[: out.nbytes]
 
-    @staticmethod
-    def _request_map(port: MappedPort, mode: int) -> None:
-        buffer = port.staging.handle
-        checked.wgpuBufferMapAsync(buffer._internal, mode, 0, buffer.size, _ON_MAPPED[0])
-
-    def _finish_maps(self, ports: Sequence[MappedPort]) -> None:
-        _failed_maps.clear()
+    def finish_maps(self, ports: Sequence[MappedPort]) -> None:
         self.wait()
-        if _failed_maps:
-            raise DeviceError(f"{self.name} failed: the device was lost: {_failed_maps[0]}")
+        if _map_failures:
+            failure, _map_failures[:] = _map_failures[0], []
+            raise failure
         for port in ports:
             buffer = port.staging.handle
             address = lib.wgpuBufferGetMappedRange(buffer._internal, 0, buffer.size)
-            port.view, port.is_mapped = np.frombuffer(ffi.buffer(address, buffer.size), U8), True
+            port.view = np.frombuffer(ffi.buffer(address, buffer.size), U8)
 
     # Programs. wgpu-native exposes no pipeline cache; the drivers under it keep their own.
 
@@ -236,12 +242,12 @@ class WebGpuDevice(QueuedDevice):
         entries = [{"binding": p.slot, **_layout_entry(p)} for p in kernel.parameters]
         if kernel.scalar_bytes:
             entries.append({"binding": len(entries), "buffer": {"type": "uniform"}})
-        layout = self._device.create_bind_group_layout(
+        layout = self.native.create_bind_group_layout(
             entries=[{"visibility": wgpu.ShaderStage.COMPUTE, **entry} for entry in entries]
         )
         try:
-            pipeline = self._device.create_compute_pipeline(
-                layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
+            pipeline = self.native.create_compute_pipeline(
+                layout=self.native.create_pipeline_layout(bind_group_layouts=[layout]),
                 compute={"module": self._module(kernel.source)},
             )
         except wgpu.GPUError as error:
@@ -257,8 +263,8 @@ class WebGpuDevice(QueuedDevice):
         wgsl.chain.sType, wgsl.code = lib.WGPUSType_ShaderSourceWGSL, (text, len(code))
         descriptor = ffi.new("WGPUShaderModuleDescriptor *")
         descriptor.nextInChain = ffi.addressof(wgsl, "chain")
-        module = checked.wgpuDeviceCreateShaderModuleTrusted(self._device._internal, descriptor, 0)
-        return native.GPUShaderModule("", module, self._device)
+        module = checked.wgpuDeviceCreateShaderModuleTrusted(self.native._internal, descriptor, 0)
+        return native.GPUShaderModule("", module, self.native)
 
     # Replay.
 
@@ -274,7 +280,7 @@ class WebGpuDevice(QueuedDevice):
         scalars = self.filled(np.frombuffer(step.scalars, U8)) if step.scalars else None
         if scalars:
             resources[len(resources)] = {"buffer": scalars.handle}
-        bindings = self._device.create_bind_group(
+        bindings = self.native.create_bind_group(
             layout=step.pipeline.layout,
             entries=[{"binding": slot, "resource": item} for slot, item in resources.items()],
         )
@@ -283,51 +289,27 @@ class WebGpuDevice(QueuedDevice):
     def record(
         self, launches: Sequence[Any], uploads: Sequence[Any], downloads: Sequence[Any]
     ) -> Replay:
-        device, queue = self._device._internal, self._queue._internal
-        ports = [*uploads, *downloads]
-        steps = [(x.pipeline._internal, x.bindings._internal, *x.grid) for x in launches]
-        copies_in = [_copy(p.staging, p.memory) for p in uploads]
-        copies_out = [_copy(p.memory, p.staging) for p in downloads]
-        set_pipeline = lib.wgpuComputePassEncoderSetPipeline
-        set_bindings = lib.wgpuComputePassEncoderSetBindGroup
-        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+        return Recording(self, launches, uploads, downloads)
+
+    def speculate(self, replay: Any, held: object) -> Replay:
+        """Encode the next run while the GPU works on this one."""
         ready: list[Any] = []
+        runs = itertools.count()
 
-        def encode() -> Any:
-            encoder = checked.wgpuDeviceCreateCommandEncoder(device, NULL)
-            try:
-                for copy in copies_in:
-                    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
-                compute = lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
-                for pipeline, bindings, x, y, z in steps:
-                    set_pipeline(compute, pipeline)
-                    set_bindings(compute, 0, bindings, 0, NULL)
-                    dispatch(compute, x, y, z)
-                lib.wgpuComputePassEncoderEnd(compute)
-                lib.wgpuComputePassEncoderRelease(compute)
-                for copy in copies_out:
-                    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
-                commands = checked.wgpuCommandEncoderFinish(encoder, NULL)
-            finally:
-                lib.wgpuCommandEncoderRelease(encoder)
-            return ffi.gc(commands, lib.wgpuCommandBufferRelease)
+        def pipelined() -> None:
+            replay.submit(ready.pop() if ready else replay.encode())
+            following = [replay.encode()] if next(runs) >= _RUNS_BEFORE_SPECULATING else []
+            replay.finish()
+            ready.extend(following)
 
-        def replay(held: object = launches) -> None:
-            commands = ready.pop() if ready else encode()
-            for port in ports:
-                if port.is_mapped:
-                    port.is_mapped = False
-                    lib.wgpuBufferUnmap(port.staging.handle._internal)
-            checked.wgpuQueueSubmit(queue, 1, [commands])
-            if ports:
-                for port in uploads:
-                    self._request_map(port, lib.WGPUMapMode_Write)
-                for port in downloads:
-                    self._request_map(port, lib.WGPUMapMode_Read)
-                ready.append(encode())
-                self._finish_maps(ports)
+        def retire(held: object = held) -> None:
+            # wgpu-native frees a command buffer only once it has been submitted.
+            if ready:
+                replay.submit(ready.pop())
+                replay.finish()
 
-        return replay
+        self.on_drop(pipelined, retire)
+        return pipelined
 
     def measure(self, launches: Sequence[Any]) -> list[float]:
         if "timestamp-query" not in self._features or not launches:
@@ -339,9 +321,9 @@ class WebGpuDevice(QueuedDevice):
 
     def _timestamps(self, launches: Sequence[Launch]) -> list[float]:
         stamps = np.empty((len(launches), 2), U64)
-        queries = self._device.create_query_set(type="timestamp", count=stamps.size)
-        results = self._device.create_buffer(size=stamps.nbytes, usage="QUERY_RESOLVE|COPY_SRC")
-        encoder = self._device.create_command_encoder()
+        queries = self.native.create_query_set(type="timestamp", count=stamps.size)
+        results = self.native.create_buffer(size=stamps.nbytes, usage="QUERY_RESOLVE|COPY_SRC")
+        encoder = self.native.create_command_encoder()
         for number, launch in enumerate(launches):
             writes = {
                 "query_set": queries,
@@ -354,10 +336,66 @@ class WebGpuDevice(QueuedDevice):
             compute.dispatch_workgroups(*launch.grid)
             compute.end()
         encoder.resolve_query_set(queries, 0, stamps.size, results, 0)
-        self._queue.submit([encoder.finish()])
+        self.queue.submit([encoder.finish()])
         self.download(results, stamps.reshape(-1).view(U8))
-        period = lib.wgpuQueueGetTimestampPeriod(self._queue._internal)
+        period = lib.wgpuQueueGetTimestampPeriod(self.queue._internal)
         return list((stamps[:, 1] - stamps[:, 0]) * period / 1e3)
+
+
+class Recording:
+    def __init__(
+        self,
+        device: WebGpuDevice,
+        launches: Sequence[Launch],
+        uploads: Sequence[MappedPort],
+        downloads: Sequence[MappedPort],
+    ) -> None:
+        self._device, self._launches = device, launches
+        self._uploads, self._downloads, self._ports = uploads, downloads, [*uploads, *downloads]
+        self._steps = [(x.pipeline._internal, x.bindings._internal, *x.grid) for x in launches]
+        self._copies_in = [_copy(port.staging, port.memory) for port in uploads]
+        self._copies_out = [_copy(port.memory, port.staging) for port in downloads]
+
+    def __call__(self) -> None:
+        self.submit(self.encode())
+        self.finish()
+
+    def encode(self) -> Any:
+        set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+        set_bindings = lib.wgpuComputePassEncoderSetBindGroup
+        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+        encoder = checked.wgpuDeviceCreateCommandEncoder(self._device.native._internal, NULL)
+        try:
+            for copy in self._copies_in:
+                lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+            compute = lib.wgpuCommandEncoderBeginComputePass(encoder, NULL)
+            for pipeline, bindings, x, y, z in self._steps:
+                set_pipeline(compute, pipeline)
+                set_bindings(compute, 0, bindings, 0, NULL)
+                dispatch(compute, x, y, z)
+            lib.wgpuComputePassEncoderEnd(compute)
+            lib.wgpuComputePassEncoderRelease(compute)
+            for copy in self._copies_out:
+                lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+            return checked.wgpuCommandEncoderFinish(encoder, NULL)
+        finally:
+            lib.wgpuCommandEncoderRelease(encoder)
+
+    def submit(self, commands: Any) -> None:
+        for port in self._ports:
+            if port.is_mapped:
+                lib.wgpuBufferUnmap(port.staging.handle._internal)
+                port.is_mapped = False
+        checked.wgpuQueueSubmit(self._device.queue._internal, 1, [commands])
+        lib.wgpuCommandBufferRelease(commands)
+        for port in self._uploads:
+            port.request(lib.WGPUMapMode_Write)
+        for port in self._downloads:
+            port.request(lib.WGPUMapMode_Read)
+
+    def finish(self) -> None:
+        if self._ports:
+            self._device.finish_maps(self._ports)
 
 
 def _copy(source: Allocation, destination: Allocation) -> tuple[Any, ...]:
