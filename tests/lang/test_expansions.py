@@ -68,6 +68,11 @@ def test_angles_of_any_size(op):
     assert_within_ulps(op, [np.concatenate([EDGES, samples(0)])], 3, absolute=1e-11)
 
 
+@pytest.mark.parametrize("op", ["rough_silu", "rough_gelu"])
+def test_activations(op):
+    assert_within_ulps(op, [np.concatenate([EDGES, samples(0)])], 5, absolute=1e-6)
+
+
 @pytest.mark.parametrize("op", ["rint", "trunc", "isnan"])
 def test_rounding_is_exact(op):
     x = np.concatenate([EDGES, samples(0), np.arange(-9, 9, 0.5, dtype=F32)])

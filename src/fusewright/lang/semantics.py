@@ -99,6 +99,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": _erf,
+    "rough_silu": lambda x: x / (1 + np.exp(-x)),  # These two may be as coarse as half precision.
+    "rough_gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
     "isnan": np.isnan,
 }
 
