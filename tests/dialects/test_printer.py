@@ -185,6 +185,23 @@ def test_a_very_deep_expression_prints_the_same_each_time():
     assert source() == source()
 
 
+def test_no_counter_is_named_like_a_type(runtime):
+    """Names are numbered, and a counter such as i32 would hide WGSL's type."""
+    functions = []
+    for padding in range(2):
+        k, i = threads(runtime.target, 64)
+        y = k.buffer("y", I32, 64, "output")
+        y[i] = 0
+        for _ in range(padding):
+            y[i] = y[i]
+        for _ in range(32):
+            with k.loop(2):
+                y[i] = cast(cast(y[i], F32) + 1, I32)
+        functions.append(k.finish())
+    built = program(runtime.target, [buffer("y", "output", 64, I32)], functions)
+    assert_array_equal(runtime.load(built, {}).run([])[0], 64)
+
+
 def test_names_and_headers_stay_text(runtime):
     k, i = threads(runtime.target, 64, name="main")
     k.buffer("float", F32, 64, "output")[i] = k.scalar("int", F32)

@@ -167,7 +167,7 @@ class Printer(ExpressionPrinter, ABC):
         return f"for (int {counter} = 0; {counter} < {stop}; ++{counter})"
 
     def emit_loop(self, statement: Statement) -> None:
-        stop, counter = self.text(statement.operands[0]), self.fresh("i")
+        stop, counter = self.text(statement.operands[0]), self.fresh("n")
         with self.block(self.loop_header(counter, stop, statement.data)):
             self.texts[statement.results[0]] = counter
             self.statements(statement.bodies[0])

@@ -113,7 +113,9 @@ def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if is_wasteful or is_crumbled or down * across * atom.lanes > target.max_threads:
             continue
         can_split = isinstance(problem.depth, int) and high * wide <= 128 * 96
-        most = min(target.max_cluster, 2 * units // tiles) if can_split else 1
+        most = (
+            min(target.max_cluster, (1 if is_deferred else 2) * units // tiles) if can_split else 1
+        )
         for split, steps in _splits(depth_bytes / row_bytes, high, most):
             if steps > target.max_loop_iterations // 2 > 0:
                 continue
