@@ -1,6 +1,6 @@
 """Rank sentences by their similarity to a query, with all-MiniLM-L6-v2 from Hugging Face.
 
-    pip install tokenizers
+    pip install "tokenizers>=1"
     python examples/embed_sentences.py [QUERY SENTENCE...] [--device cpu]
 
 The model (Apache-2.0, 90 MB) is downloaded once.
@@ -10,12 +10,11 @@ import argparse
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import fusewright.onnxruntime as ort
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-LONGEST = 256  # Tokens; the model was trained on no more.
 SENTENCES = [
     "How do I speed up my neural network?",
     "Knead the dough for ten minutes, then let it rise.",
@@ -28,9 +27,8 @@ def embed(sentences: list[str], device: str) -> np.ndarray:
     """One unit vector for each sentence: the mean of its tokens' vectors."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     session = ort.InferenceSession(hf_hub_download(REPOSITORY, "onnx/model.onnx"), device=device)
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(LONGEST)
-    encodings = tokenizer.encode_batch(sentences)
+    tokenizer.padding = Padding()  # To the longest sentence, not to the file's fixed length.
+    encodings = tokenizer.compile().encode_batch(sentences)
     ids = np.array([encoding.ids for encoding in encodings], np.int64)
     mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
     feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from fusewright.core.dtypes import F32
-from fusewright.core.extent import product
+from fusewright.core.extent import Extent, product
 from fusewright.frontends.onnx.operators.movement import along
 from fusewright.frontends.onnx.operators.reductions import widened
 from fusewright.frontends.onnx.registry import Flag, Ints, Node, Tensors, lowers
@@ -73,7 +73,7 @@ def batch_norm(
     return [x * along(factor, channel, x.ndim) + along(offset, channel, x.ndim), *running]
 
 
-def _normalize_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
+def _normalize_groups(x: Tensor, groups: Extent, epsilon: float) -> Tensor:
     """Works channels-last, like the convolutions on either side."""
     pixels = ops.moveaxis(x, 1, -1)
     grouped = pixels.reshape(*pixels.shape[:-1], groups, x.shape[1] // groups)
@@ -84,11 +84,10 @@ def _normalize_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
 
 @lowers("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    if x.ndim == 3:  # PyTorch's group norm: each row is a group.
-        normal = ops.layer_norm(x, epsilon)
-    else:
-        mean, variance = _moments(x, range(2, x.ndim))
-        normal = (x - mean) * ops.rsqrt(variance + epsilon)
+    # PyTorch exports a group norm at rank 3, with each group as a row.
+    normal = (
+        ops.layer_norm(x, epsilon) if x.ndim == 3 else _normalize_groups(x, x.shape[1], epsilon)
+    )
     return normal * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
 
 
