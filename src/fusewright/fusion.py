@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -144,7 +145,11 @@ class Fused:
             rounds.append((time.perf_counter() - start) / repeats)
         return statistics.median(rounds)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator it has taken its function's name, under which pickle would look for that.
+        home = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
+        if getattr(home, self._name, None) is self:
+            return self._name
         device = getattr(self._device, "name", self._device)
         return Fused, (self._function, device, self._precision, self._operand)
 
@@ -153,7 +158,7 @@ class Fused:
             known = self._by_shape.get(signature := _signature(arrays, options))
         except TypeError:
             raise InputError(
-                "keyword arguments are fixed at compile time, so they must be hashable: pass arrays by position"
+                "keyword arguments must be hashable: pass arrays by position"
             ) from None
         if known is not None and known.is_current():
             return known
@@ -186,7 +191,7 @@ class Fused:
 
 
 def _signature(arrays: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, ...]:
-    shapes = tuple([(x.shape, x.dtype, type(x) is Array and x.runtime) for x in arrays])
+    shapes = tuple([(x.shape, x.dtype, x.runtime if type(x) is Array else type(x)) for x in arrays])
     if not options:
         return shapes
     # The text tells 1 from 1.0 and from True, and 0.0 from -0.0.

@@ -80,14 +80,16 @@ class Shader:
         if not isinstance(source, str):
             raise KernelError(f"a shader's source is text, not a {type(source).__name__}")
         names, self._shapes = _outputs(outputs)
-        self._text, self._device, self._workload = source, device, workload
-        self._declared = Declarations(
-            dict(parameters or {}), dict(objects or {}), [inputs] if isinstance(inputs, str) else inputs,
+        self._device, self._workload = device, workload
+        inputs = [inputs] if isinstance(inputs, str) else inputs
+        declared = Declarations(
+            dict(parameters or {}), dict(objects or {}), inputs,
             names, inline, dict(shared or {}), storage, sampler_textures, precision, input_mode,
             output_mode, dict(dtypes or {}), axes,
             None if workgroup is None else three("workgroup", workgroup, 1),
         )  # fmt: skip
-        self._snippet, self._contents = describe(source, self._declared)
+        self._snippet, self._contents = describe(source, declared)
+        self._dtypes = declared.dtypes
         if not callable(workload):
             self._workload_for([])
         # Tracing once now finds the text's errors, and what it does with each resource.
@@ -130,7 +132,7 @@ class Shader:
     # Parameters and objects.
 
     def set(self, /, **values: Any) -> Self:
-        """Change parameters and rebind objects. Only an inlined parameter makes it compile again."""
+        """Change parameters and rebind objects. Only an inlined parameter compiles again."""
         with self._lock:
             snippet, changed = self._snippet, {}
             for name, value in values.items():
@@ -234,7 +236,7 @@ class Shader:
 
     def _tensors(self, inputs: Sequence[Kind]) -> dict[str, Kind]:
         """The shape and dtype of every input and output."""
-        snippet, declared = self._snippet, self._declared.dtypes
+        snippet, declared = self._snippet, self._dtypes
         kinds = {r.name: kind for r, kind in zip(snippet.named("input"), inputs, strict=True)}
         for name, (shape, dtype) in kinds.items():
             check_size(name, shape)

@@ -47,6 +47,7 @@ class _Definition:
     ) -> None:
         self.function, self.outputs, self.workgroup = function, outputs, workgroup
         self.__name__, self.__doc__ = getattr(function, "__name__", "kernel"), function.__doc__
+        self.__module__ = function.__module__
         self.__signature__ = inspect.signature(function)
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
@@ -169,7 +170,7 @@ class _Probe:
 
 
 class _Pointwise(Builder):
-    """Gives the one thread that stands for all. Anything about its workgroup needs a real kernel."""
+    """Gives the one thread that stands for all. Anything about workgroups needs a real kernel."""
 
     def __init__(self, k: Writer, here: Sequence[Value], shape: tuple[int, ...]) -> None:
         self._k, self._loops, self._here, self._shape = k, 0, tuple(here), shape

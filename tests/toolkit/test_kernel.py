@@ -5,11 +5,11 @@ import inspect
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import graphs
 
 import fusewright as fw
 from fusewright import maths
 from fusewright.graph.tensor import Graph, placeholder
-from support import graphs
 
 
 @fw.kernel(outputs=lambda x, scale: [((16,), np.int32), (x.shape[0], 4)], workgroup=64)

@@ -5,11 +5,11 @@ import struct
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import programs
 
 import fusewright as fw
 from fusewright.core.program import Binding, Dispatch, Program
 from fusewright.shader import Object, ShaderError
-from support import programs
 
 PROLOGUE = """MAIN_FUNCTION($0) {
   int X = GLOBAL_ID_0, Y = GLOBAL_ID_1, S = GLOBAL_ID_2;
@@ -185,7 +185,7 @@ def test_metal_binds_in_the_specified_order():
 def test_glsl_binds_textures_first_and_honours_precision():
     objects = {"w": np.zeros((1, 4)), "t": Object(np.zeros((1, 4)), storage="texture")}
     shader = fw.Shader("value_0 += $t[0]$;", objects=objects, precision="fp16")
-    names = [slot.name for slot in sorted(shader.bindings("gles"), key=lambda slot: slot.index)]
+    names = [slot.name for slot in shader.bindings("gles")]
     assert names == ["t_image2d", "input_data_0_buffer", "output_data_0_buffer", "w_buffer"]
     assert "precision mediump float" in shader.source("gles") and "rgba16f" in shader.source("gles")
     assert "mediump" not in fw.Shader("value_0 += 1.0;").source("gles")

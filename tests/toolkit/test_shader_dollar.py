@@ -288,7 +288,7 @@ def test_macros_and_helpers_cannot_explode():
     macros = "".join(f"#define M{i} M{i + 1} M{i + 1}\n" for i in range(40))
     helpers = "".join(f"void f{i}() {{ f{i + 1}(); f{i + 1}(); }}" for i in range(40))
     for text in (macros + "M0", "void f40() {}" + helpers + "f0();"):
-        with pytest.raises(ShaderError, match="over 200000"):
+        with pytest.raises(ShaderError, match=r"over \d+"):
             fw.Shader(text)
 
 

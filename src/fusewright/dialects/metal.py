@@ -17,6 +17,7 @@ from fusewright.core.program import Texture
 from fusewright.core.target import Target
 from fusewright.dialects.portable import PortablePrinter, indented
 from fusewright.dialects.printer import Printed, Printer, bare
+from fusewright.dialects.scalarize import scalarize
 from fusewright.lang import affine
 from fusewright.lang.ir import Function, Memory, Statement
 from fusewright.lang.textures import texel_dtype
@@ -107,6 +108,7 @@ inline float2 fw_mma(float2 a, float2 b, float2 c) {
         fixed: Mapping[str, int],
         interface: Interface | None = None,
     ) -> None:
+        self.is_export = interface is not None
         super().__init__(function, target, fixed)
         usual = Interface("argument_buffer" if target.architecture == ARGUMENT_BUFFER else "direct")
         self.interface = interface = interface or usual
@@ -134,6 +136,10 @@ inline float2 fw_mma(float2 a, float2 b, float2 c) {
         return replace(printed, kernel=replace(printed.kernel, scalars=scalars))
 
     # The kernel's frame.
+
+    def prepare(self, function: Function) -> Function:
+        """An exported shader addresses texels itself, and may both read and write a texture."""
+        return scalarize(function, self.target) if self.is_export else super().prepare(function)
 
     def slot(self, memory: Memory) -> int:
         earlier = self.arguments[: self.arguments.index(memory)]

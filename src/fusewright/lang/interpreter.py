@@ -408,9 +408,9 @@ def _read(machine: Machine, statement: Statement, active: HostArray) -> None:
     machine.define(statement.results[0], machine.variables[statement.subject])
 
 
-@executes("pin")
+@executes("pin", "prefetch")
 def _pin(machine: Machine, statement: Statement, active: HostArray) -> None:
-    """Where a pure value is computed does not change it."""
+    """Hints: where a pure value is computed, or what is in cache, changes nothing."""
 
 
 @executes("wait")

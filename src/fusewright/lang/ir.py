@@ -18,6 +18,7 @@ Pure values belong to no statement; a printer computes each where it is first ne
     wait                                                         (for the preceding kernels)
     shuffle        value     value, lane                         "xor" or "index"
     mma            c         a, b, c                             the `Atom`
+    prefetch                 index                     (Memory, dtype)   a hint; any index will do
     print                    values                              a label (interpreter only)
 
 An index counts elements of the accessed value's dtype, and names the first of its consecutive

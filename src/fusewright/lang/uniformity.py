@@ -95,7 +95,12 @@ class _Rewriter:
         """Statements that all threads walk through."""
         result: list[Statement] = []
         for statement in body:
-            if statement in self.analysis.splitting:
+            is_guard = [[s.op for s in nested] for nested in statement.bodies] == [["return"], []]
+            if statement in self.analysis.splitting and is_guard:
+                read, alive = self._read()
+                stays = alive & ~statement.operands[0]
+                result += [read, Statement("assign", (), (stays,), self.alive)]
+            elif statement in self.analysis.splitting:
                 inner = [statement]
                 if _contains(inner, "return"):
                     once = [*self._leaving(inner), Statement("break")]

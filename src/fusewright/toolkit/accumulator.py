@@ -24,7 +24,7 @@ def choose_atom(k: Writer, operand: DType) -> Atom:
 
 
 class Accumulator:
-    """A `rows` x `columns` sum of products. Its atom-sized blocks are dealt out to the subgroups."""
+    """A sum of products, whose atom-sized blocks are dealt out to the subgroups."""
 
     def __init__(self, k: Writer, rows: int, columns: int, operand: DType) -> None:
         self._k, self.shape, self.operand = k, (rows, columns), operand

@@ -1,4 +1,4 @@
-"""`k`, the first argument of a user's kernel. Python runs once; `k` records what the device does."""
+"""`k`, the first argument of a user's kernel, which records what the device is to do."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Builder:
     # Threads.
 
     def workgroups(self, *counts: int) -> Any:
-        """Launch a grid of workgroups, and return this one's place in it: a value for each count."""
+        """Launch a grid of workgroups, and return this one's place: a value for each count."""
         if self._launched or self._k.is_nested:
             raise KernelError(
                 "a kernel calls `k.threads` or `k.workgroups` once, outside any block"
@@ -200,7 +200,7 @@ class Builder:
     def _reduce(self, x: Operand, kind: str, threads: int) -> Value:
         if kind not in reductions.COMBINE or threads & threads - 1:
             raise KernelError(
-                f"a reduction is one of {', '.join(reductions.COMBINE)}, over a power of two of threads"
+                f"a reduction is one of {', '.join(reductions.COMBINE)}, over 2^n threads"
             )
         return reductions.team_reduce(self._k, as_value(x), reductions.COMBINE[kind], threads)
 

@@ -164,7 +164,7 @@ class Tile:
 class Sampler:
     """Addresses an array of up to four axes as (batch, z, y, x), and says what its edges do.
 
-    With `flat`, y runs over both of the middle axes. A tile's row r is at `y + r * dilation`, or, if
+    With `flat`, y runs over both middle axes. A tile's row r is at `y + r * dilation`, or, if
     `y` is a tile of one column, at its entry r.
     """
 
@@ -217,7 +217,7 @@ class Sampler:
     def _row(
         self, tile: Tile, r: int, x: Operand, y: Any, z: Operand, batch: Operand, dilation: int
     ) -> tuple[list[Operand], Value, Value]:
-        """The row's coordinates, where it is in the array, and where a load leaves the tile alone."""
+        """The row's coordinates, where it is in range, and which lanes are left alone."""
         if tile.dtype not in (self._view.dtype, register_dtype(self._view.dtype)):
             raise KernelError(f"{tile} and {self._view} differ in type")
         if isinstance(y, Tile) and y.shape != (tile.height, 1):

@@ -50,10 +50,9 @@ class View:
     def store(self, at: Any, value: Operand, mask: Operand = True) -> None:
         self._check_writable()
         coords, valid = self._checked(at, mask, True)
-        if as_value(value).width not in (1, common_width(coords)):
-            raise KernelError(
-                f"{as_value(value).width} lanes cannot be stored at {common_width(coords)} places of '{self.name}'"
-            )
+        lanes, places = as_value(value).width, common_width(coords)
+        if lanes not in (1, places):
+            raise KernelError(f"{lanes} lanes cannot be stored at {places} places of '{self.name}'")
         if valid is not FALSE:
             self._port.store(coords, cast(value, register_dtype(self.dtype)), valid)
 

@@ -195,12 +195,13 @@ def describe(source: str, given: Declarations) -> tuple[Snippet, dict[str, HostA
         re.fullmatch(r"output_data_\d+", str(n.children[0])) and n.children[3]
         for n in unit.find_data("block_access")
     )
+    usual_output = "definitions" if writes_itself else "auto"
     snippet = Snippet(
         unit, language, resources, parameters,
         {name: numbers(name, value)[0] for name, value in given.shared.items()},
         {name: contents[f"${name}"] for name in parameters if given.inline},
         choice("input mode", given.input_mode, _MODES),
-        not writes_itself if given.output_mode is None else choice("output mode", given.output_mode, _MODES),
+        choice("output mode", given.output_mode or usual_output, _MODES),
         precision, _axes(given.axes, language, words), given.workgroup,
     )  # fmt: skip
     _check_names([*snippet.size_names, *parameters, *snippet.shared])

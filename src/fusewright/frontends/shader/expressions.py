@@ -25,7 +25,7 @@ from fusewright.lang.writer import Writer
 # What an expression denotes. None is the result of a call that returns nothing.
 Meaning: TypeAlias = Value | Place | Row | None
 
-MAX_STEPS = 200_000
+MAX_STEPS = 50_000
 
 # Expressions made only of these have no effects and touch no memory, so they need no branch.
 _PURE = frozenset(

@@ -42,7 +42,7 @@ class Frame:
 
 
 def sizes_of(snippet: Snippet, name: str, axes: Axes, scalar: Scalars) -> Callable[[str], Value]:
-    """A resource's sizes by member. An axis that it lacks is the constant 1, and takes no scalar."""
+    """A resource's sizes by member. An axis that it lacks is a constant 1, and takes no scalar."""
     resource = snippet.resources[name]
     absent = {
         "batch": not (resource.is_tensor and (axes.batch or "B" in snippet.axes)),

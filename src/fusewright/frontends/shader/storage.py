@@ -103,7 +103,8 @@ class Grid(ABC):
         def get() -> Value:
             if not resource.readable:
                 raise KernelError(f"'{resource.name}' is write-only")
-            return convert(place.get(), resource.element)
+            value = place.get()
+            return value if place.type == resource.element else convert(value, resource.element)
 
         def store(value: Value) -> None:
             if not resource.writable:

@@ -19,7 +19,7 @@ from fusewright.frontends.shader.types import TYPE_NAMES
 
 Node: TypeAlias = Tree[Token]
 
-MAX_TOKENS = 200_000
+MAX_TOKENS = 100_000
 
 _TOKEN = re.compile(
     r"""(?P<space>[ \t\r\f\v]+|\\\r?\n|//[^\n]*|/\*.*?\*/)
