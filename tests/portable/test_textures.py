@@ -99,3 +99,20 @@ def test_part_of_a_texel_cannot_be_stored():
     textured(k, "t", F32, "output", Texture("2d", F32, SIZES["2d"]))[i] = 1.0
     with pytest.raises(fw.Error, match="whole texels"):
         print_kernel(k.finish(), target)
+
+
+def test_kernels_with_no_argument_but_image_buffers(gpu):
+    if "buffer" not in dict(gpu.target.texture_limits):
+        pytest.skip("the device has no image buffers")
+    texture, kernels = Texture("buffer", F32, SIZES["buffer"]), []
+    for source, result in ((None, "a"), ("a", "b"), ("b", "y")):
+        k, i = threads(gpu.target, COUNT // 4)
+        lanes, inside = 4 * i + iota(4), i < COUNT // 4
+        value = textured(k, source, F32, "input", texture).load(lanes, inside) if source else lanes
+        sink = textured(k, result, F32, "output", None if result == "y" else texture)
+        sink.store(lanes, value + 1, inside)
+        kernels.append(k.finish())
+    buffers = [buffer("y", "output", COUNT), *(texture_buffer(name, texture) for name in "ab")]
+    assert_array_equal(
+        gpu.load(program(gpu.target, buffers, kernels), {}).run([])[0], np.arange(COUNT) + 3
+    )

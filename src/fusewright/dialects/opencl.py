@@ -55,7 +55,7 @@ _SHUFFLES = {
 
 
 def _closed(body: list[Statement]) -> list[Statement]:
-    """Each branch that holds a barrier also ends with one.
+    """A branch that holds a barrier ends with one, and one follows it, as it does such a loop.
 
     Otherwise PoCL sends all threads the first thread's way at the branches after that barrier.
     """
@@ -67,6 +67,8 @@ def _closed(body: list[Statement]) -> list[Statement]:
             if "barrier" in ops and "return" not in ops and branch[-1].op != "barrier":
                 branch.append(Statement("barrier"))
         statements.append(replace(statement, bodies=bodies) if bodies else statement)
+        if any(nested.op == "barrier" for body in bodies for nested in all_statements(body)):
+            statements.append(Statement("barrier"))
     return statements
 
 
@@ -118,6 +120,8 @@ class OpenClPrinter(PortablePrinter):
             attributes += f", intel_reqd_sub_group_size({self.target.subgroup_size})"
         parameters = [self._parameter(memory) for memory in self.arguments]
         parameters += [f"{self.type_name(x.dtype)} {name}" for x, name in self.scalars.items()]
+        if self.arguments and all(x.texture and x.texture.kind == "buffer" for x in self.arguments):
+            parameters.append("__global int* unused")  # PoCL crashes on image buffers alone.
         storage = [
             f"{_SPACES[x.space]} uint4 {self.names[x]}[{self.size(x) // 16}];"
             for x in self.shared + self.locals

@@ -122,6 +122,7 @@ class OpenClDevice(QueuedDevice):
         self._device = device = discover()[index]
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
+        self._unused = cl.Buffer(self._context, Flags.READ_WRITE, 16)  # See `dialects.opencl`.
         self.name = f"opencl:{index}"
         self.description = device.name.strip()
         self.identity = f"{self.description} {device.platform.version} {device.driver_version}"
@@ -222,6 +223,8 @@ class OpenClDevice(QueuedDevice):
             )
         ]
         arguments += [step.scalars[s.offset : s.offset + 4] for s in step.kernel.scalars]
+        if kernel.num_args > len(arguments):
+            arguments.append(self._unused)
         for position, argument in enumerate(arguments):
             kernel.set_arg(position, argument)
         workgroup = step.kernel.workgroup
