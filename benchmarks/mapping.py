@@ -1,67 +1,51 @@
-"""`model.map` beside its bounds: `python -m benchmarks.mapping MODEL [--device cuda]`."""
+"""`model.map` over many images, and the bounds that it works under. Times are for one item."""
 
-import argparse
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
-from math import prod
 
 import numpy as np
 
 import fusewright as fw
-from fusewright.samples import random_array
+from benchmarks.harness import Contender
+from benchmarks.workloads import Workload
 
-_DISTINCT_BYTES = 150 << 20  # More than a processor's cache holds.
-
-
-def best_seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+ITEMS = 10_000
+BATCH = 64
+_DISTINCT = 256  # Together, more than a processor's cache holds.
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a model with one input")
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--precision", default="fp16")
-    parser.add_argument("--items", type=int, default=10_000)
-    parser.add_argument("--batch", type=int, default=64)
-    options = parser.parse_args()
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
-    model = fw.load(options.model, options.device, options.precision)
-    [spec] = model.inputs
-    shape = tuple(extent if isinstance(extent, int) else 1 for extent in spec.shape)
-    count = min(max(_DISTINCT_BYTES // (prod(shape) * spec.dtype.itemsize), options.batch), 1000)
-    distinct = list(random_array((count, *shape), spec.dtype))
-    items = [distinct[i % count] for i in range(options.items)]
 
-    first = next(model.map(items[: options.batch], options.batch))
+def mapped(workload: Workload, device: str) -> Contender:
+    model, [x] = fw.load(workload.path, device, "fp16"), workload.inputs()
+    distinct = [x.copy() for _ in range(_DISTINCT)]
+    items = [distinct[n % _DISTINCT] for n in range(ITEMS)]
+    *_, last = model.map(items[: 4 * BATCH], BATCH)
+    return Contender(
+        {"host": lambda: _seconds(lambda: sum(1 for _ in model.map(items, BATCH))) / ITEMS},
+        list(last.values()),
+    )
+
+
+def slower_bound(workload: Workload, device: str) -> Contender:
+    """Of computing on resident batches, and of copying them in from NumPy."""
+    model, [x] = fw.load(workload.path, device, "fp16"), workload.inputs()
+    next(model.map([x] * BATCH, BATCH))
     [batcher] = model.batchers.values()
-    host = np.concatenate(items[: batcher.size])
-    resident = fw.to_device(host, model.device)
-    assert all(np.isfinite(array).all() for array in first.values())
+    hosts = [np.concatenate([x] * batcher.size) for _ in range(_DISTINCT // BATCH)]
+    resident = fw.to_device(hosts[0], device)
 
-    def compute() -> None:
-        for _ in range(10):
-            batcher.model.run([resident])
-        model.synchronize()
+    def each(work: Callable[[np.ndarray], object]) -> float:
+        seconds = _seconds(lambda: ([work(host) for host in hosts], model.synchronize()))
+        return seconds / len(hosts) / batcher.size
 
-    def copy() -> None:
-        resident.write(host)
-        model.synchronize()
+    def compute(_: np.ndarray) -> None:
+        batcher.model.run([resident])
 
-    mapped = best_seconds(lambda: sum(1 for _ in model.map(items, options.batch)), 2) / len(items)
-    bounds = {
-        "resident": best_seconds(compute, 5) / 10 / batcher.size,
-        "copy from NumPy": best_seconds(copy, 5) / batcher.size,
-    }
-    for name, seconds in {"map": mapped, **bounds}.items():
-        print(f"{name}: {seconds * 1e6:.1f} µs an item, {items[0].nbytes / seconds / 1e9:.1f} GB/s")
-    print(f"map reaches {max(bounds.values()) / mapped:.0%} of the slower bound")
-
-
-if __name__ == "__main__":
-    main()
+    return Contender({"host": lambda: max(each(compute), each(resident.write))})

@@ -24,6 +24,25 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long_tail: runs on software GPUs only with --thorough")
+    config.addinivalue_line("markers", "gpu_only: a long_tail test that numpy and cpu leave out")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Software GPU drivers compile slowly, so without --thorough they skip the long tail."""
+
+    def is_wanted(item):
+        chosen = item.callspec.params
+        device = (chosen.get("device_name") or chosen["runtime_name"]).partition(":")[0]
+        quick = ("cuda",) if item.get_closest_marker("gpu_only") else ("numpy", "cpu", "cuda")
+        return device in quick or config.getoption("--thorough")
+
+    dropped = {i for i in items if i.get_closest_marker("long_tail") and not is_wanted(i)}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
 def pytest_generate_tests(metafunc):
     chosen = metafunc.config.getoption("--devices").split(",")
     if "device_name" in metafunc.fixturenames:

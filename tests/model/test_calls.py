@@ -180,6 +180,27 @@ def test_an_interrupt_leaves_the_model_and_the_cache_usable(cpu, step, monkeypat
         assert_allclose(survivor(x)["y"], dense_reference(x), 1e-4, 1e-5)
 
 
+INTERRUPTED = """
+import signal, sys, numpy as np, fusewright as fw
+model, x = fw.load(sys.stdin.buffer.read(), sys.argv[1]), np.ones((2, 8), np.float32)
+expected = model(x)["y"]
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for delay in np.linspace(1e-4, 3e-3, 100):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        for _ in range(2000):
+            assert np.array_equal(model(x)["y"], expected)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+assert np.array_equal(model(x * 2)["y"], expected * 2)
+"""
+
+
+def test_interrupted_runs_leave_the_model_usable(device, python):
+    subprocess.run(python(INTERRUPTED, device), input=dense(), check=True, timeout=60)
+
+
 def test_closing_and_dropping_release_at_once(device):
     gc.disable()
     try:

@@ -129,6 +129,7 @@ print([name for name in ("onnx", "fusewright.graph", "fusewright.lang") if name 
 """
 
 
+@pytest.mark.long_tail
 def test_a_warm_start_reads_no_model_and_traces_nothing(runtime, python, tmp_path, empty_cache):
     (tmp_path / "model.onnx").write_bytes(dense())
     command = [*python(WARM, runtime.name), tmp_path / "model.onnx"]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fusewright.core.dtypes import HostArray
 from fusewright.core.extent import Guard, Symbolic, recording_guards
+from fusewright.core.program import Kernel
 from fusewright.core.target import Target
 from fusewright.execution.compiled import Compiled, Signature
 from fusewright.execution.tracing import Position, Segment, trace
@@ -55,10 +56,21 @@ def compile_traced(
     precision: Precision,
     fixed: Mapping[str, int],
     tuner: Tuner | None = None,
+    anticipate: Callable[[Kernel], None] | None = None,
 ) -> Compiled:
-    """`fixed` prints symbols as literals, and changes no schedule."""
+    """`fixed` prints symbols as literals, and changes no schedule.
+
+    `anticipate` hears of each kernel as it is printed, so that a driver can start on it.
+    """
     from fusewright.compiler import compile_graph
+    from fusewright.dialects import Printed, print_kernel
     from fusewright.graph.rewrites import optimize
+
+    def emit(*arguments: Any, **options: Any) -> Printed:
+        printed = print_kernel(*arguments, **options)
+        if anticipate:
+            anticipate(printed.kernel)
+        return printed
 
     if not traced.segment.graph.results:
         return traced.outline
@@ -68,7 +80,7 @@ def compile_traced(
         if tuner:
             program = tuner.compile(graph, traced.outline.hints, fixed)
         else:
-            program = compile_graph(graph, target, precision, fixed=fixed)
+            program = compile_graph(graph, target, precision, fixed=fixed, emit=emit)
     log.info("building %d kernels", len(program.kernels))
     guards: dict[str, Guard] = {repr(g): g for g in (*traced.outline.guards, *recorded.values())}
     return replace(traced.outline, program=program, guards=tuple(guards.values()))

@@ -196,7 +196,14 @@ class Stage:
         from fusewright.execution.building import compile_traced
 
         options = self._options
-        return compile_traced(traced, options.target, options.precision, fixed, options.tuner)
+        return compile_traced(
+            traced,
+            options.target,
+            options.precision,
+            fixed,
+            options.tuner,
+            options.device.anticipate,
+        )
 
     def _share_weights(self, compiled: Compiled) -> Compiled:
         def shared(buffer: Buffer) -> Buffer:
