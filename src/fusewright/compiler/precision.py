@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
 
+from fusewright.compiler.activations import roughened
 from fusewright.core.dtypes import BOOL, F16, F32, HALF_MAX, I8, I32, HostArray, is_narrow
 from fusewright.core.extent import hint
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
+from fusewright.graph.rewrites.engine import with_inputs
 from fusewright.graph.tensor import Graph, Tensor, originating_from, topological_order
 from fusewright.kernels.interface import Precision
 from fusewright.kernels.layers import Nibbles
@@ -24,6 +27,7 @@ from fusewright.kernels.layers import Nibbles
 # What a trained layer's results are taken to stay below, in bounding what follows from them.
 _ACTIVATION_BOUND = 256.0
 _FEWEST_NIBBLES = 1024
+_SMALLEST_TABLE = 1 << 16  # Elements, of an embedding that counts as weights.
 _BEYOND_HALF = (
     "a value is beyond the range of half precision (65504): scale the input or use precision='fp32'"
 )
@@ -33,41 +37,38 @@ def choose_precision(
     graph: Graph, precision: Precision, halve_activations: bool
 ) -> tuple[Graph, set[Tensor]]:
     """The graph with narrowed weights and range checks, and the tensors to store in half."""
+    lossy, results = precision == "fp16" and halve_activations, set(graph.results)
+    narrowed = cache(partial(_narrow, lossy=lossy))
     new: dict[Tensor, Tensor] = {}
-    narrowed: dict[Tensor, Tensor] = {}
     bounds: dict[Tensor, float] = {}
     halves: set[Tensor] = set()
-    lossy = precision == "fp16" and halve_activations
     for old in topological_order(graph.results):
         inputs = [new[source] for source in old.inputs]
+        is_product = isinstance(old.op, p.Conv | p.MatMul) and old.dtype in (F32, I32)
+        is_lookup = isinstance(old.op, p.Reindex) and len(inputs) > 1 and old.dtype == F32
+        if is_product:
+            inputs[1] = narrowed(inputs[1])
+        elif is_lookup and hint(inputs[0].size) >= _SMALLEST_TABLE:
+            inputs[0] = narrowed(inputs[0])
         with originating_from(old.origin):
-            if isinstance(old.op, p.Conv | p.MatMul) and old.dtype in (F32, I32):
-                if (weights := inputs[1]).data is not None:
-                    if weights not in narrowed:
-                        narrowed[weights] = _narrow(weights, lossy)
-                    inputs[1] = narrowed[weights]
-                if lossy and old.dtype == F32:
-                    inputs = [
-                        _checked(t, bounds[s]) for t, s in zip(inputs, old.inputs, strict=True)
-                    ]
-            elif isinstance(old.op, p.Attention) and lossy:
-                inputs[:3] = [_checked(new[source], bounds[source]) for source in old.inputs[:3]]
-            unchanged = all(a is b for a, b in zip(inputs, old.inputs, strict=True))
-            new[old] = old if unchanged else Tensor(old.op, inputs, old.shape, old.dtype)
-            new[old].absorbed = old.absorbed
-        if lossy:
-            bounds[old] = _bound(old, [bounds[source] for source in old.inputs])
-            if old.dtype == F32 and bounds[old] <= HALF_MAX:
+            if lossy and old.dtype == F32 and (is_product or isinstance(old.op, p.Attention)):
+                pairs = zip(inputs[:3], old.inputs, strict=False)
+                inputs[:3] = [_checked(operand, bounds[source]) for operand, source in pairs]
+            new[old] = with_inputs(old, inputs) if inputs else old
+            if lossy:
+                bounds[old] = _bound(old, [bounds[source] for source in old.inputs])
+            if lossy and old.dtype == F32 and bounds[old] <= HALF_MAX and old not in results:
+                new[old] = roughened(new[old])
                 halves.add(new[old])
     outputs = {name: new[tensor] for name, tensor in graph.outputs.items()}
     state = {name: (old, new[update]) for name, (old, update) in graph.state.items()}
-    result = Graph(graph.inputs, outputs, state)
-    return result, halves - set(result.results)
+    return Graph(graph.inputs, outputs, state), halves
 
 
 def _narrow(weights: Tensor, lossy: bool) -> Tensor:
     data = weights.data
-    assert data is not None
+    if data is None:
+        return weights
     if data.dtype == I8 and data.size >= _FEWEST_NIBBLES and -8 <= data.min() <= data.max() < 8:
         return Tensor(Nibbles(data), (), weights.shape, I8)
     if data.dtype != F32 or _largest(data) > HALF_MAX:
