@@ -93,7 +93,7 @@ class Fused:
         update_wrapper(self, function, updated=())
         self._function, self._device, self._precision = function, device, precision
         self._operand = operand
-        self._name = getattr(function, "__name__", "function")
+        self._name: str = getattr(function, "__name__", "function")
         self._by_shape: dict[Any, _Compiled] = {}
         self._by_type: dict[Any, _Compiled] = {}
         self._siblings: dict[Any, Fused] = {}

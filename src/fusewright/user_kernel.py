@@ -111,10 +111,7 @@ class _Definition:
         """If each thread computes one element from the same element of each input: formulas."""
         k, shape = Writer(self.__name__, INTERPRETER, 2), results[0][0]
         here = [leaf(f"i{axis}", I32, bounds=(0, max(n - 1, 0))) for axis, n in enumerate(shape)]
-        operands = {
-            index: ops.reshape(ops.arange(n), [n] + [1] * (len(shape) - 1 - axis))
-            for axis, (index, n) in enumerate(zip(here, shape, strict=True))
-        }
+        operands = dict(zip(here, custom.coordinates(shape), strict=True))
         sources = [_Probe(tuple(map(int, x.shape)), x.dtype, k, here, shape) for x in tensors]
         sinks = [_Probe(*kind, k, here, shape) for kind in results]
         loads = {probe: leaf("x", register_dtype(probe.dtype)) for probe in sources}

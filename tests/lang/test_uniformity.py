@@ -83,3 +83,17 @@ def only_exit_is_a_return(k, i, x, out):
 def test_other_divergent_barriers_are_refused(body):
     with pytest.raises(KernelError, match="every thread must reach a barrier"):
         run(body)
+
+
+def test_threads_that_have_returned_do_not_loop_on_unwritten_memory():
+    def body(k, i, x, out):
+        count = k.shared("count", I32, 1)
+        with k.when(x[0] + i > 0):
+            k.jump("return")
+        count[0] = 2
+        k.barrier()
+        with k.loop(count[0]) as j:
+            out[i] = j
+        k.barrier()
+
+    assert run(body) == [-1] * 8

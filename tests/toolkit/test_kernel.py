@@ -129,9 +129,15 @@ def divergent(k, x, out):
         k.barrier()  # Here.
 
 
+def ragged_sum(k, x, out):
+    with k.threads(5) as (i,):
+        out[0, i] = k.reduce(x[0, i])  # Here.
+
+
 @pytest.mark.parametrize(
     "body, message",
     [
+        (ragged_sum, "a value from every thread"),
         (racy, "race"),
         (past_the_row, r"thread \(7, 0, 0\) .* index \(0, 8\) of 'x', of shape \(2, 8\)"),
         (divergent, "must reach a barrier"),

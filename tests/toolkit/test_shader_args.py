@@ -46,6 +46,7 @@ def test_every_storage_with_batch_and_depth(device, storage, precision):
 
 
 def test_selectors_pointers_and_subgroups(device, random):
+    fifths = Object(np.array([51, 255], np.uint8), lanes=1, normalized=True)
     shader = fw.Shader(
         """FLT4 twice(__global FLT4* p) { return *p + p[0]; }
         MAIN_FUNCTION($0) {
@@ -66,7 +67,7 @@ def test_selectors_pointers_and_subgroups(device, random):
           args.dst.Write((FLT4)(first, one, SUB_GROUP_LOCAL_ID, args.scalars.Read(X / 8)), X, 3, 0);
           args.dst.Write(args.src.Read(X + args.src.SliceStride()), X, 4, 0);
         }""",
-        objects={"weights": Object(), "scalars": Object(np.array([51, 255], np.uint8), lanes=1, normalized=True)},
+        objects={"weights": Object(), "scalars": fifths},
         outputs={"dst": (2, 5, 16, 4)}, workload=(16, 1, 1), workgroup=8, device=device,
     )  # fmt: skip
     x, w, i = random(2, 2, 16, 8), random(4, 4), np.arange(16)

@@ -1,4 +1,4 @@
-"""Random shaders with barriers, early returns and loops, against threads run as Python generators."""
+"""Random shaders with barriers, returns and loops, against threads run as Python generators."""
 
 import random
 

@@ -31,7 +31,8 @@ def test_value_1_does_not_corrupt_value_10():
 
 
 def test_myargs_is_not_args_and_a_local_width_is_not_the_tensor_s():
-    body = "int2 myargs = (int2)(5, 0); int width = 1; args.dst.Write(args.src.Read(width, 0, 0) + myargs.x, X, 0, 0);"
+    body = """int2 myargs = (int2)(5, 0); int width = 1;
+              args.dst.Write(args.src.Read(width, 0, 0) + myargs.x, X, 0, 0);"""
     result = run(MAIN.format(body), parameters={"x": 99})
     assert_array_equal(result[0, 0], [ROW[0, 0, 1] + 5] * 3)
 
@@ -118,9 +119,10 @@ def test_outputs_that_outnumber_inputs_have_values():
 
 
 def test_writable_textures_are_not_sampled(device):
+    ones = Object(np.full((1, 4), 255, np.uint8), normalized=True)
     shader = fw.Shader(
         "vec4 v = $t[gid.x]$ + value_0; $t[gid.x] = v$; value_0 = v + $u[0]$;",
-        objects={"t": Object(TABLE[0], "read_write"), "u": Object(np.full((1, 4), 255, np.uint8), normalized=True)},
+        objects={"t": Object(TABLE[0], "read_write"), "u": ones},
         storage="texture", sampler_textures=True, device=device,
     )  # fmt: skip
     assert_array_equal([shader(ROW), shader(ROW)], [2 * ROW + 1, 3 * ROW + 1])
@@ -139,7 +141,8 @@ def test_the_workload_guard_does_not_skip_barriers_or_the_batch(device):
 
 def test_fusion_keeps_shared_variables_workgroups_and_outputs():
     mirror = fw.Shader(
-        "$row[gid.x % 2] = value_0$; barrier(); value_0 = $row[1 - gid.x % 2]$ * float(gl_WorkGroupSize.x);",
+        """$row[gid.x % 2] = value_0$; barrier();
+           value_0 = $row[1 - gid.x % 2]$ * float(gl_WorkGroupSize.x);""",
         shared={"row": np.zeros((0, 4))}, workgroup=2,
     )  # fmt: skip
     plus = fw.Shader("value_0 += 1.0;")
@@ -187,8 +190,9 @@ def test_source_is_the_same_in_every_process():
         names = {"c", "a", "d", "b"}
         shader = fw.Shader(
             "value_0 = $a$ * $wb[1]$ + $c$ * $wd[gid.x]$; shared vec4 t[2]; t[0] = value_0;",
-            parameters=dict.fromkeys(names, 1.0), objects={f"w{n}": np.ones((2, 4)) for n in names})
-        print([shader.source(target) for target in ("metal", "opencl", "gles", "webgpu", "cuda")])"""
+            parameters=dict.fromkeys(names, 1.0),
+            objects={f"w{n}": np.ones((2, 4)) for n in names})
+        print([shader.source(t) for t in ("metal", "opencl", "gles", "webgpu", "cuda")])"""
     first, second = (
         subprocess.check_output(
             [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}
@@ -199,6 +203,7 @@ def test_source_is_the_same_in_every_process():
 
 
 def test_thread_ids_are_signed_and_nan_survives(device):
-    body = "float nan = args.src.Read(X, 0, 0).x; args.dst.Write((FLT4)(GLOBAL_ID_0 - 1 < 0, (GLOBAL_ID_0 - 3) / 2, isnan(nan), 0), X, 0, 0);"
+    body = """bool nan = isnan(args.src.Read(X, 0, 0).x);
+        args.dst.Write((FLT4)(GLOBAL_ID_0 - 1 < 0, (GLOBAL_ID_0 - 3) / 2, nan, 0), X, 0, 0);"""
     result = run(MAIN.format(body), np.full((1, 4), np.nan, np.float32), device=device)
     assert result.tolist() == [[1, -1, 1, 0]]

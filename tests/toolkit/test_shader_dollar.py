@@ -167,7 +167,8 @@ def test_shared_memory_barriers_and_atomics_under_a_ragged_workload(device):
              barrier();
            }
            value_0 = mine[i & 1u] + float(arrivals);
-           atomicMax($most[0]$, gid.x); atomicCompSwap($most[1]$, 0, 5); atomicAdd($most[2]$, 1);""",
+           atomicMax($most[0]$, gid.x); atomicCompSwap($most[1]$, 0, 5);
+           atomicAdd($most[2]$, 1);""",
         parameters={"turns": 2},
         shared={"row": np.zeros((0, 4))},
         objects={"most": Object(np.zeros(3, np.int32), "read_write", lanes=1)},

@@ -1,4 +1,4 @@
-"""Mutated shaders compile or raise `fw.Error`. For a long run: `python THIS_FILE SECONDS [SEED]`."""
+"""Mutated shaders compile or raise `fw.Error`. A long run: `python THIS_FILE SECONDS [SEED]`."""
 
 import ast
 import random

@@ -139,6 +139,14 @@ def call(op: Custom, inputs: Sequence[Tensor], complete: bool = False) -> list[T
     return [first, *(Tensor(Further(i), [first], *kind) for i, kind in enumerate(op.results) if i)]
 
 
+def coordinates(shape: Sequence[int]) -> list[Tensor]:
+    """For each axis, its indices, shaped to broadcast along it."""
+    return [
+        ops.reshape(ops.arange(extent), [extent] + [1] * (len(shape) - 1 - axis))
+        for axis, extent in enumerate(shape)
+    ]
+
+
 def mapped(
     formula: Value, operands: dict[Value, Tensor], shape: tuple[int, ...], dtype: DType
 ) -> Tensor:

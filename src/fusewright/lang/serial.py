@@ -15,7 +15,7 @@ from math import prod
 from fusewright.core.target import Target
 from fusewright.lang.arrays import Array
 from fusewright.lang.ir import Function, Memory, Statement, Variable, all_statements
-from fusewright.lang.uniformity import make_uniform
+from fusewright.lang.uniformity import jumps_out, make_uniform
 from fusewright.lang.values import Value, cast, const, iota, splat, substitute, walk
 from fusewright.lang.writer import Writer
 
@@ -29,13 +29,10 @@ def serialize(function: Function, target: Target) -> Function:
     return _Serializer(function, target).finish()
 
 
-def _is_common(statement: Statement, in_loop: bool = False) -> bool:
-    """Whether it has a barrier, or a jump that leaves it. `in_loop` covers breaks inside it."""
-    if statement.op in ("break", "continue"):
-        return not in_loop
-    in_loop = in_loop or statement.op in ("loop", "forever")
-    nested = (inner for body in statement.bodies for inner in body)
-    return statement.op in ("barrier", "return") or any(_is_common(s, in_loop) for s in nested)
+def _is_common(statement: Statement) -> bool:
+    """Whether the whole workgroup takes it as one."""
+    waits = any(inner.op in ("barrier", "return") for inner in all_statements([statement]))
+    return waits or jumps_out(statement)
 
 
 class _Serializer:

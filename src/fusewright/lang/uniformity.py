@@ -18,6 +18,9 @@ from fusewright.lang.values import FALSE, TRUE, Scope, Value, leaf, walk
 _LOOPS = ("loop", "forever")
 _COOPERATIVE = ("barrier", "shuffle", "mma")
 
+# The data of a `pin` that comes before an operation which needs a value from every thread.
+EVERYONE = "everyone"
+
 
 def make_uniform(function: Function) -> Function:
     """The same kernel, with early returns as predicates if its threads cooperate."""
@@ -31,9 +34,17 @@ def make_uniform(function: Function) -> Function:
     shared, tail = function.body[: cooperating[-1] + 1], function.body[cooperating[-1] + 1 :]
     if not any(s.op == "return" and s in analysis.divergent for s in all_statements(shared)):
         return function
-    rewriter = _Rewriter(analysis)
+    rewriter = _Rewriter(analysis, shared)
     body = [Statement("declare", (), (TRUE,), rewriter.alive), *rewriter.shared(shared)]
     return replace(function, body=body + rewriter.if_alive(tail))
+
+
+def jumps_out(statement: Statement, in_loop: bool = False) -> bool:
+    """Whether it holds a break or a continue for a loop around it."""
+    if statement.op in ("break", "continue"):
+        return not in_loop
+    in_loop = in_loop or statement.op in _LOOPS
+    return any(jumps_out(inner, in_loop) for body in statement.bodies for inner in body)
 
 
 def _contains(body: Sequence[Statement], *ops: str) -> bool:
@@ -41,8 +52,13 @@ def _contains(body: Sequence[Statement], *ops: str) -> bool:
 
 
 def _refusal(barrier: Statement, problem: str) -> KernelError:
-    place = f"{barrier.origin}: " if barrier.origin else ""
-    return KernelError(f"{place}every thread must reach a barrier, but this one {problem}")
+    return KernelError(
+        f"{_place(barrier)}every thread must reach a barrier, but this one {problem}"
+    )
+
+
+def _place(statement: Statement) -> str:
+    return f"{statement.origin}: " if statement.origin else ""
 
 
 class _Analysis:
@@ -86,21 +102,59 @@ class _Analysis:
 
 
 class _Rewriter:
-    def __init__(self, analysis: _Analysis) -> None:
+    def __init__(self, analysis: _Analysis, body: Sequence[Statement]) -> None:
         self.analysis = analysis
         self.alive = Variable("alive", BOOL, 1, Scope(1))
         self._reads = 0
+        self._some_returned = False
+        # The control flow that threads which have returned still follow, and what decides it.
+        self.followed: set[Statement] = set()
+        self.steering: set[Value | Variable] = set()
+        count = -1
+        while count != (count := len(self.followed) + len(self.steering)):
+            for statement in all_statements(body):
+                self._trace_steering(statement)
+
+    def _trace_steering(self, statement: Statement) -> None:
+        if statement.bodies:
+            steers = statement not in self.analysis.splitting and (
+                jumps_out(statement) or any(map(self._is_for_all, all_statements([statement])))
+            )
+            self.followed.update([statement] * steers)
+        else:
+            steers = self._steers(statement)
+        if steers:
+            self.steering.update(walk(statement.operands))
+            self.steering.update([statement.subject] * (statement.op == "read"))
+
+    def _steers(self, statement: Statement) -> bool:
+        if statement.op in ("declare", "assign"):
+            return statement.subject in self.steering
+        return not self.steering.isdisjoint(statement.results)
+
+    def _is_for_all(self, statement: Statement) -> bool:
+        if statement.op == "return":
+            return statement not in self.analysis.divergent
+        return statement.op in _COOPERATIVE or self._steers(statement)
 
     def shared(self, body: Sequence[Statement]) -> list[Statement]:
         """Statements that all threads walk through."""
         result: list[Statement] = []
         for statement in body:
+            if statement.op in _LOOPS or statement not in self.followed:
+                returns = (s for s in all_statements([statement]) if s.op == "return")
+                self._some_returned |= not self.analysis.divergent.isdisjoint(returns)
+            if statement.op == "pin" and statement.data == EVERYONE and self._some_returned:
+                raise KernelError(
+                    f"{_place(statement)}this needs a value from every thread, but some have "
+                    "returned or lie outside `k.threads`: use `k.workgroups` and a `fill`"
+                )
             is_guard = [[s.op for s in nested] for nested in statement.bodies] == [["return"], []]
             if statement in self.analysis.splitting and is_guard:
                 read, alive = self._read()
                 stays = alive & ~statement.operands[0]
                 result += [read, Statement("assign", (), (stays,), self.alive)]
-            elif statement in self.analysis.splitting:
+            elif statement.bodies and statement not in self.followed:
                 inner = [statement]
                 if _contains(inner, "return"):
                     once = [*self._leaving(inner), Statement("break")]
@@ -123,8 +177,8 @@ class _Rewriter:
 
     def _masked(self, access: Statement) -> list[Statement]:
         index, mask, *rest = access.operands
-        if access.op == "load" and not self.analysis.varies(access.results):
-            # It may steer a loop with barriers, so threads that have returned need it too.
+        if access.op == "load" and self._steers(access):
+            # It steers the way to a barrier, so threads that have returned need it too.
             [result] = access.results
             size = access.subject.nbytes // result.dtype.itemsize
             inside = (index >= 0) & (index <= size - result.width)

@@ -8,7 +8,9 @@ from fusewright.core.dtypes import F16, F32, I8, I32, DType
 from fusewright.core.errors import KernelError
 from fusewright.kernels.fragments import matrix_atoms, multiply, split_terms
 from fusewright.lang.atoms import Atom, Layout, thread_atom
+from fusewright.lang.ir import Statement
 from fusewright.lang.reductions import linear_thread
+from fusewright.lang.uniformity import EVERYONE
 from fusewright.lang.values import Value, const, join, splat
 from fusewright.lang.writer import Writer
 from fusewright.toolkit.views import View
@@ -47,6 +49,7 @@ class Accumulator:
             raise KernelError(f"{a} times {b} is not {self.shape[0]} x {self.shape[1]}")
         if a.dtype != self.operand or b.dtype != self.operand:
             raise KernelError(f"this accumulator takes {self.operand}, not {a} and {b}")
+        k.emit(Statement("pin", data=EVERYONE))
         with k.loop(-(-a.shape[1] // atom.k)) as step:
             lefts: dict[Value, tuple[Value, ...]] = {}
             rights: dict[Value, tuple[Value, ...]] = {}

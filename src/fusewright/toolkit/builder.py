@@ -17,6 +17,7 @@ from fusewright.lang import reductions, subgroups
 from fusewright.lang.atoms import Atom
 from fusewright.lang.indexing import unflatten
 from fusewright.lang.ir import Statement
+from fusewright.lang.uniformity import EVERYONE
 from fusewright.lang.values import Operand, Value, as_value, assume, cast, const, join, node, splat
 from fusewright.lang.writer import Variable, Writer
 from fusewright.toolkit.accumulator import Accumulator, choose_atom
@@ -202,6 +203,7 @@ class Builder:
             raise KernelError(
                 f"a reduction is one of {', '.join(reductions.COMBINE)}, over 2^n threads"
             )
+        self._k.emit(Statement("pin", data=EVERYONE))
         return reductions.team_reduce(self._k, as_value(x), reductions.COMBINE[kind], threads)
 
     def accumulator(self, rows: int, columns: int, operand: Any = F32) -> Accumulator:

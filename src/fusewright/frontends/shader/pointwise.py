@@ -20,7 +20,7 @@ from fusewright.frontends.shader.translate import translate
 from fusewright.frontends.shader.types import Type
 from fusewright.graph import ops
 from fusewright.graph.tensor import Tensor
-from fusewright.kernels.custom import INTERPRETER, Kind, mapped
+from fusewright.kernels.custom import INTERPRETER, Kind, coordinates, mapped
 from fusewright.lang.ir import Statement
 from fusewright.lang.straighten import NotStraight, replaced, straighten
 from fusewright.lang.values import (
@@ -222,14 +222,7 @@ class _Mapper:
     def result(self, name: str, dtype: DType) -> Tensor:
         if name not in self.stored:
             raise NotStraight
-        rank = len(self.shape)
-        axes = [
-            self._once(
-                axis,
-                lambda a=axis: ops.reshape(ops.arange(self.shape[a]), [-1] + [1] * (rank - 1 - a)),
-            )
-            for axis in range(rank)
-        ]
+        axes = [self.operand(index) for index in coordinates(self.shape)]
         own = dict(zip(self.here, self._position(axes), strict=True))
         own.pop(_ZERO)
         formulas = []

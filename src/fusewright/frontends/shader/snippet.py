@@ -144,7 +144,7 @@ class Snippet:
         self, extents: Mapping[str, Extents], workload: tuple[int, ...] | None
     ) -> dict[str, int]:
         """The values of the automatic parameters."""
-        values = {}
+        values: dict[str, int] = {}
         for name, extent in extents.items():
             stride = extent.width * extent.height * extent.batch
             members = {**extent._asdict(), "slices": extent.slices, "slice_stride": stride}

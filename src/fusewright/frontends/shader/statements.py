@@ -362,7 +362,7 @@ class Translator(Expressions):
     def _body(self, function: Node) -> Place | None:
         written, name, _, body = _children(function)
         declared, nodes = self._type(written)[1], subtrees(body)
-        frame = _Frame(function, declared and register(self.k, declared, declared.zero))
+        frame = _Frame(function, register(self.k, declared, declared.zero) if declared else None)
         returns = list(body.find_data("return"))
         if declared and not returns:
             raise error_at(name, f"'{name}' returns no value")
@@ -394,7 +394,9 @@ def _registers(declared: Type) -> Type:
 def _type_of(meaning: Meaning) -> Type | None:
     if isinstance(meaning, Value):
         return types.type_of(meaning)
-    return meaning.element if isinstance(meaning, Row) else meaning and meaning.type
+    if isinstance(meaning, Row):
+        return meaning.element
+    return None if meaning is None else meaning.type
 
 
 def _items(initial: Node) -> list[Node]:

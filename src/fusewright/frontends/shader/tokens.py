@@ -54,7 +54,7 @@ def parse(source: str) -> Node:
     try:
         for token in list(_mark(_Preprocessor().run(source))):
             parser.feed_token(token)
-        tree: Node = parser.feed_eof(token)
+        tree: Node = parser.feed_eof(token)  # type: ignore[no-untyped-call]
     except UnexpectedToken as error:
         found = "the end of the text" if error.token.type == "$END" else f"'{token}'"
         spelt = {name: text for text, name in _terminals().items()} | {"_CLOSE": "$"}
