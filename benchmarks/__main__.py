@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -26,8 +27,8 @@ def main(
     tune: Annotated[bool, Option(help="Tune first, one model at a time.")] = False,
     seconds: Annotated[float, Option(help="Of timing, for each figure.")] = 0.3,
     percentile: Annotated[float, Option(help="Of the times; 0 suits a busy machine.")] = 50,
-    together: Annotated[int, Option(help="Processes that get ready at once.")] = 3 * usable_cores(),
-    patience: Annotated[float, Option(help="Seconds that they may take.")] = 400,
+    together: Annotated[int, Option(help="Processes that get ready at once.")] = 6 * usable_cores(),
+    deadline: Annotated[float, Option(help="Seconds after which it prints what it has.")] = 3600,
     profile: Annotated[bool, Option(help="Add each of our kernels' times to the JSON.")] = False,
     exports: Annotated[Path | None, Option(help="A folder that keeps the ONNX exports.")] = None,
     output: Annotated[Path | None, Option("--json", help="Write every figure here too.")] = None,
@@ -52,21 +53,17 @@ def main(
                 tables.append(replace(table, rows=kept, title=table.title + ", tuned" * tune))
         if not tables:
             raise typer.BadParameter("no row matches")
-        wanted = (
-            job
-            for table in tables
-            for row in table.rows
-            for job in (*row.peers, row.ours, row.reference)
-            if job
-        )
         results: dict[harness.Job, harness.Result] = {}
-        jobs = list(dict.fromkeys(wanted))
-        for wave in harness.run(jobs, 1 if tune else together, seconds, patience, profile):
-            results |= wave
+        jobs, shown = list(dict.fromkeys(job for table in tables for job in table.jobs)), 0
+        waves = harness.run(jobs, 1 if tune else together, seconds, deadline, profile)
+        for wave in chain(waves, [None]):
+            results |= wave or {}
             summaries = [report.summarise(table, results, percentile) for table in tables]
             if output:
                 output.write_text(json.dumps(summaries))
-    print("\n".join(map(report.markdown, tables, summaries)))
+            while shown < len(tables) and (not wave or results.keys() >= {*tables[shown].jobs}):
+                print(report.markdown(tables[shown], summaries[shown]), flush=True)
+                shown += 1
     if any(row["ours"]["failure"] for summary in summaries for row in summary["rows"]):
         raise typer.Exit(1)
 

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 ROUNDS = 3
+_GRACE_SECONDS = 3
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Contender:
     outputs: Sequence[np.ndarray] = ()
     facts: dict[str, Any] = field(default_factory=dict)
     profile: Callable[[], Any] | None = None  # Asked once the timing is over.
+    rounds: int = ROUNDS
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,10 @@ def _serve(job: Job, parent: Connection, seconds: float) -> None:
         contender.facts.setdefault("ready_s", round(time.perf_counter() - start, 2))
         gc.freeze()
         parent.send(Result({}, contender.outputs, contender.facts))
-        while parent.recv() == "time":
-            parent.send(
-                Result({key: sample(call, seconds) for key, call in contender.calls.items()})
-            )
+        calls = contender.calls
+        for turn, _ in enumerate(iter(parent.recv, "profile")):
+            calls = calls if turn < contender.rounds else {}
+            parent.send(Result({key: sample(call, seconds) for key, call in calls.items()}))
         parent.send(Result(facts={"profile": contender.profile()} if contender.profile else {}))
     except Exception as error:
         traceback.print_exc()
@@ -116,23 +118,34 @@ class _Worker:
 
 
 def run(
-    jobs: Sequence[Job], together: int, seconds: float, patience: float, profile: bool = False
+    jobs: Sequence[Job], together: int, seconds: float, deadline: float, profile: bool = False
 ) -> Iterator[dict[Job, Result]]:
-    """The results of each wave of jobs. `seconds` is the time given to each call of each."""
+    """The results of each wave of jobs. `seconds` is the time given to each call of each.
+
+    To end within `deadline` seconds it gives up on those that are slowest to get ready.
+    """
+    end = time.monotonic() + deadline
     for first in range(0, len(jobs), together):
+        if time.monotonic() > end:
+            return
         wave = {job: _Worker(job, seconds / ROUNDS) for job in jobs[first : first + together]}
         try:
-            deadline = time.monotonic() + patience
+            ready_by = end - min(len(wave) * seconds, (end - time.monotonic()) / 4)
             for worker in wave.values():
-                worker.collect(deadline - time.monotonic())
+                worker.collect(ready_by - time.monotonic())
             for request in ["time"] * ROUNDS + ["profile"] * profile:
                 for worker in wave.values():
-                    worker.collect(patience, request)
-                    time.sleep(0.01)  # For its threads to stop spinning.
+                    if time.monotonic() < end:
+                        worker.collect(end - time.monotonic() + _GRACE_SECONDS, request)
+                        time.sleep(0.01)  # For its threads to stop spinning.
         finally:
             for worker in wave.values():
                 worker.stop()
         for job, worker in wave.items():
-            medians = {k: f"{np.median(v) * 1e3:.3f} ms" for k, v in worker.result.samples.items()}
-            print(f"{job}: {worker.result.failure or medians}", file=sys.stderr)
+            result = worker.result
+            medians = {key: f"{np.median(x) * 1e3:.3f} ms" for key, x in result.samples.items()}
+            print(
+                f"{job}: {result.failure or medians} {result.facts.get('ready_s')} s",
+                file=sys.stderr,
+            )
         yield {job: worker.result for job, worker in wave.items()}

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
+from functools import cache
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 import fusewright as fw
-from benchmarks.harness import Contender, sample
+from benchmarks.harness import Contender
 from benchmarks.peers import alternating, through_interpreter, through_session
 from benchmarks.workloads import Workload
 from fusewright.core.program import Program
+from fusewright.runtimes.cpu import CpuDevice
 
 
 def model(workload: Workload, device: str, precision: str, tune: bool = False) -> Contender:
@@ -63,18 +66,31 @@ def drop_in(
 
 
 def overhead(workload: Workload, through_drop_in: bool) -> Contender:
-    """A call on one core, less the time of its kernels."""
-    loaded, inputs = fw.load(workload.path, device="cpu", threads=1), workload.inputs()
+    """A whole call on the CPU, but of a program whose kernels have been taken out."""
+    load = CpuDevice.load
+    CpuDevice.load = lambda self, program, state: load(self, replace(program, dispatches=()), state)
     if through_drop_in:
-        call = drop_in(workload, "cpu", "fp32", 1).calls["host"]
-    else:
-        call = alternating(lambda arrays: loaded(*arrays), workload).calls["host"]
+        return drop_in(workload, "cpu", "fp32")
+    loaded = fw.load(workload.path, device="cpu")
+    return Contender(alternating(lambda arrays: loaded(*arrays), workload).calls)
 
-    def excess() -> float:
-        kernels = sum(loaded.plan(*inputs, profile=True).microseconds) * 1e-6
-        return max(min(sample(call, 0.01)) - kernels, 0.0)
 
-    return Contender({"host": excess})
+def new_shapes(workload: Workload, device: str, extents: range) -> Contender:
+    """The slowest of a few calls, each with a last extent that the model has not seen."""
+    loaded, inputs = fw.load(workload.path, device=device), workload.inputs()
+    unseen = [int(n) for n in np.random.default_rng(0).permutation(extents)]
+
+    def slowest() -> float:
+        times = []
+        for extent in (unseen.pop() for _ in range(4)):
+            arrays = [np.resize(x, (*x.shape[:-1], extent)) for x in inputs]
+            start = time.perf_counter()
+            loaded(*arrays)
+            times.append(time.perf_counter() - start)
+        return max(times)
+
+    slowest()
+    return Contender({"host": cache(lambda: max(slowest() for _ in range(10)))}, rounds=1)
 
 
 def _profile(loaded: fw.Model, inputs: list[np.ndarray]) -> list[tuple[float, str, int, int]]:

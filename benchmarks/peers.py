@@ -138,7 +138,7 @@ def onnxruntime_webgpu(workload: Exported, layout: str, captures: bool) -> Conte
 
 def torch_compile(workload: Exported, precision: str) -> Contender:
     """Frozen, channels-last, and captured in one CUDA graph for each of the two inputs."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     import torch
     import torch._inductor.config
 

@@ -40,6 +40,8 @@ def _record(row: Row, measure: str, results: Mapping[Job, Result], percentile: f
     unfinished = Result(failure="not run")
     reference = row.reference and results.get(row.reference, unfinished)
     ours = _side(results.get(row.ours, unfinished), reference, percentile)
+    if not ours["failure"] and measure not in ours["seconds"]:
+        ours["failure"] = "it ran out of time"
     if reference and not ours["failure"]:
         if reference.failure:
             ours["failure"] = f"no reference: {reference.failure}"

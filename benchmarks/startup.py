@@ -20,6 +20,11 @@ _LITERT = """
 from benchmarks.peers import litert_gpu_function
 litert_gpu_function(sys.argv[1], "fp32")([numpy.ones(shape, numpy.float32)])
 """
+_TWO_CORES = """
+import os
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+"""
 _DRIVER_CACHES_OFF = {
     "CUDA_CACHE_DISABLE": "1", "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true",
     "POCL_KERNEL_CACHE": "0", "PYOPENCL_NO_CACHE": "1",
@@ -39,7 +44,7 @@ def _printed(script: str, *arguments: str, **environment: str) -> float:
 def first_result(workload: CorpusModel, device: str | None, is_warm: bool) -> Contender:
     """Without a device it is LiteRT's GPU accelerator. The process's exit is not counted."""
     script = (
-        f"import sys, time, numpy\nshape = {workload.inputs()[0].shape}"
+        f"{_TWO_CORES * (device == 'cpu')}import sys, time, numpy\nshape = {workload.inputs()[0].shape}"
         f"{_OURS if device else _LITERT}print(time.time())"
     )
 
@@ -53,7 +58,7 @@ def first_result(workload: CorpusModel, device: str | None, is_warm: bool) -> Co
 
     if is_warm:
         elapsed()
-    return Contender({"host": elapsed if is_warm else cold})
+    return Contender({"host": elapsed if is_warm else cold}, rounds=3 if is_warm else 2)
 
 
 def import_time() -> Contender:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import ours, peers, startup
+from benchmarks import fusing, mapping, ours, peers, startup
 from benchmarks.architectures import UNSEEN
 from benchmarks.harness import Job
 from benchmarks.workloads import CorpusModel, Exported, Workload
@@ -41,6 +41,10 @@ class Table:
     limit: float = 0.0  # A bar in seconds, where there is no peer.
     peer_over: float = 0.0  # Rows that take the peer fewer seconds do not count.
 
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for row in self.rows for job in (*row.peers, row.ours, row.reference) if job]
+
 
 def _corpus(suffix: str, names: str) -> list[CorpusModel]:
     return [CorpusModel(name + suffix) for name in names.split()]
@@ -58,13 +62,14 @@ FLOAT_MODELS = [
 ]
 INT8_MODELS = [*GPU_MODELS[6:], *_corpus(".tflite", "ssd_mobilenet_v1 yamnet")]
 TINY_MODELS = [*_corpus(".tflite", "kws_dscnn dtln_1_quant"), CorpusModel("silero_vad.onnx")]
+# A float result that lies near a rounding boundary moves these by a whole step.
+PARTLY_QUANTISED = ("dtln_1_quant", "movenet_lightning", "yamnet")
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
 
 
 def _row(workload: Workload, precision: str, our_job: Job, *peer_jobs: Job) -> Row:
-    return Row(
-        str(workload), our_job, peer_jobs, Job(peers.reference, (workload,)), TOLERANCES[precision]
-    )
+    tolerance = 5e-2 if str(workload) in PARTLY_QUANTISED else TOLERANCES[precision]
+    return Row(str(workload), our_job, peer_jobs, Job(peers.reference, (workload,)), tolerance)
 
 
 def litert(settings: Settings) -> Iterator[Table]:
@@ -156,7 +161,7 @@ def cpu_unseen(settings: Settings) -> Iterator[Table]:
 def start(settings: Settings) -> Iterator[Table]:
     workload, devices = (
         CorpusModel("hand_landmark_full.tflite"),
-        settings.devices or ["cuda", "webgpu", "cpu"],
+        settings.devices or ["cuda", "webgpu"],
     )
     gpus = [device for device in devices if device != "cpu"]
 
@@ -168,7 +173,7 @@ def start(settings: Settings) -> Iterator[Table]:
     yield Table("First result, warm cache", "LiteRT GPU", rows(gpus, True, peer), least=1)
     yield Table("First result on a GPU, empty cache", "", rows(gpus, False), limit=3)
     if "cpu" in devices:
-        yield Table("First result on the CPU, empty cache", "", rows(["cpu"], False), limit=10)
+        yield Table("First result on two cores, empty cache", "", rows(["cpu"], False), limit=10)
     yield Table(
         "Import, beyond NumPy", "", [Row("import", Job(startup.import_time, ()))], limit=0.05
     )
@@ -185,7 +190,54 @@ def overhead(settings: Settings) -> Iterator[Table]:
     yield Table("Tiny models on `auto`, one thread", "XNNPACK or ONNX Runtime", rows)
 
 
+def fuse(settings: Settings) -> Iterator[Table]:
+    for device in settings.devices or ["cuda"]:
+        copy = (Job(fusing.driver_copy, ()),) if device.startswith("cuda") else ()
+        row = Row("ten operators over 256 MB", Job(fusing.chain, (device,)), copy)
+        yield Table(f"`fw.fuse` on `{device}`", "A copy", [row], "resident", least=0.85)
+        rows = [
+            Row(label, Job(fusing.small_call, (device, given)))
+            for label, given in (("a new result", False), ("`out=`", True))
+        ]
+        yield Table(f"Host time of a warm `fw.fuse` call on `{device}`", "", rows, limit=20e-6)
+
+
+def many(settings: Settings) -> Iterator[Table]:
+    for device in settings.devices or ["cuda"]:
+        rows = [
+            _row(
+                workload, "fp16", Job(mapping.mapped, (workload, device)),
+                Job(mapping.slower_bound, (workload, device)),
+            )
+            for workload in _corpus(".tflite", "hand_landmark_full mobilenet_v2_int8")
+        ]  # fmt: skip
+        title = f"`model.map` over {mapping.ITEMS:,} images on `{device}`, for each"
+        yield Table(title, "The slower of copying and computing", rows, least=0.8)
+
+
+def shapes(settings: Settings) -> Iterator[Table]:
+    spans = {"minilm_l6.onnx": range(1, 257), "ppocr_rec.onnx": range(64, 640, 8)}
+    for device in settings.devices or ["cuda"]:
+        rows = [
+            Row(str(CorpusModel(name)), Job(ours.new_shapes, (CorpusModel(name), device, extents)))
+            for name, extents in spans.items()
+        ]
+        yield Table(f"The slowest of 40 calls with a new shape on `{device}`", "", rows, limit=0.25)
+
+
 SUITES: dict[str, Callable[[Settings], Iterator[Table]]] = {
     suite.__name__: suite
-    for suite in (litert, torch, unseen, webgpu, cpu, cpu_unseen, start, overhead)
+    for suite in (
+        litert,
+        torch,
+        unseen,
+        webgpu,
+        cpu,
+        cpu_unseen,
+        start,
+        overhead,
+        fuse,
+        many,
+        shapes,
+    )
 }

@@ -24,8 +24,8 @@ def test_a_failing_row_fails_its_table_and_no_other(monkeypatch):
         "is above": job(steady, (0.001, float("nan"))),
         "process died": job(broken, ("dies",)),
     }
-    [results] = harness.run([right, *peers, *others.values()], 8, seconds=0.003, patience=120)
-    [late] = harness.run([job(broken, ("hangs",))], 1, seconds=0.003, patience=0.5)
+    [results] = harness.run([right, *peers, *others.values()], 8, seconds=0.003, deadline=120)
+    [late] = harness.run([job(broken, ("hangs",))], 1, seconds=0.003, deadline=0.5)
     others["out of time"], results = next(iter(late)), results | late
 
     def printed(ours, **bars):

@@ -104,6 +104,15 @@ def test_inputs_of_any_layout_and_results_that_the_caller_owns(cpu):
     assert len(executable.profile()) == 1
 
 
+def test_a_result_is_not_reused_while_any_view_of_it_lives(cpu):
+    executable, x = cpu.load(reversing(cpu), {}), np.arange(SIZE, dtype=F32)
+    views = [executable.run([x + n])[0].reshape(16, -1)[3:, ::2] for n in range(3)]
+    for _ in range(3):
+        executable.run([x * 0])
+    for n, view in enumerate(views):
+        np.testing.assert_array_equal(view, reversed_blocks(x + n).reshape(16, -1)[3:, ::2])
+
+
 def test_shared_memory_needs_no_stack(cpu):
     executable, x = cpu.with_threads(1).load(reversing(cpu), {}), np.arange(SIZE, dtype=F32)
     before = threading.stack_size(1 << 18)
