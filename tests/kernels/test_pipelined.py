@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.graphs import CUDA, PORTABLE, run_checked, run_on
 
-from fusewright.compiler import compile_graph
+from fusewright.compiler import compile_graph, stems
 from fusewright.core.dtypes import F16, F32, I8, I32
 from fusewright.core.errors import DeviceError, KernelError
 from fusewright.core.extent import hint, symbol
@@ -146,6 +146,19 @@ def test_a_cluster_sums_uneven_shares_of_rows(ending):
 
     [found] = run_checked(CUDA, Graph(inputs, {"y": y}), [a], "fp16", choose=choose)
     assert np.abs(found - evaluate([y], {inputs[0]: a})[0]).max() < 1e-3 * np.abs(found).max()
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(7, 2, 3), (8, 8, 0), (6, 3, "same")])
+def test_a_regrouped_stem_reads_just_its_windows(monkeypatch, size, stride, padding):
+    monkeypatch.setattr(stems, "_FEWEST_PRODUCTS", 0)
+    x = placeholder("x", (2, 3, 24, 25), F32)
+    y = ops.conv(channels_last(x), numbers((16, size, size, 3), F32), stride, padding)
+    image = numbers(x.shape, F32)
+    image[0, 1, 9, 10] = np.nan
+    graph = Graph([x], {"y": y})
+    assert stems.regroup_stems(graph).outputs["y"].inputs[0].shape[-1] % 8 == 0
+    [found], [expected] = run_checked(CUDA, graph, [image], "fp16"), evaluate([y], {x: image})
+    np.testing.assert_allclose(found, expected, atol=1e-3 * np.nanmax(expected))
 
 
 def test_split_floats_keep_infinities():

@@ -1,7 +1,7 @@
 """A large first convolution, over an image of few channels, reads a regrouped copy of it.
 
-Three channels make every load a narrow one. With each stride's worth of pixels along the last axis
-side by side, and padded to a whole chunk, the convolution reads chunks like any other.
+Three channels make every load a narrow one. With the pixels of each row of a window side by side,
+and padded to whole chunks, the convolution reads chunks like any other.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from fusewright.lang.values import Value, select
 _CHUNK = 8
 # Below these, the copy costs more than it saves.
 _FEWEST_TAPS, _FEWEST_PRODUCTS = 36, 50_000_000
+_MOST_GROWTH = 4
 
 
 class _Regrouped(p.Window):
@@ -50,35 +51,32 @@ def _is_stem(tensor: Tensor) -> bool:
     if not isinstance(op, p.Conv) or tensor.dtype != F32 or op.groups > 1 or op.fill:
         return False
     weights = tensor.inputs[1].data
-    if weights is None or op.window.dilation[-1] > 1:
+    if weights is None or weights.shape[-1] >= _CHUNK:
         return False
     channels, taps = weights.shape[-1], prod(op.window.size)
-    is_dense = channels * op.window.stride[-1] > _CHUNK // 2 and channels < _CHUNK
+    growth = _padded(op.window.size[-1] * channels) / (op.window.stride[-1] * channels)
     is_large = taps >= _FEWEST_TAPS and hint(tensor.size) * taps * channels >= _FEWEST_PRODUCTS
-    return is_dense and is_large and op.window.size[-1] >= op.window.stride[-1]
+    return is_large and growth <= _MOST_GROWTH
+
+
+def _padded(count: int) -> int:
+    return -(-count // _CHUNK) * _CHUNK
 
 
 def _regrouped(conv: Tensor) -> Tensor:
     assert isinstance(conv.op, p.Conv)
     (x, weights), window = conv.inputs, conv.op.window
     *outer, size, channels = weights.known().shape
-    stride, before = window.stride[-1], window.before[-1]
-    taps, used = -(-size // stride), stride * channels
-    padded = -(-used // _CHUNK) * _CHUNK
+    used = size * channels
 
     def source(at: list[Value]) -> list[Value]:
-        *position, group, lane = at
-        pixel = group * stride + lane // channels - before
-        return [*position, pixel, select(lane < used, lane % channels, -1)]
+        *position, column, lane = at
+        pixel = column * window.stride[-1] + lane // channels * window.dilation[-1]
+        return [*position, pixel - window.before[-1], select(lane < used, lane % channels, -1)]
 
-    image = ops.reindex(x, (*x.shape[:-2], conv.shape[-2] + taps - 1, padded), source, fill=0)
-    unpadded = [(0, 0)] * len(outer)
-    filters = np.pad(weights.known(), [*unpadded, (0, taps * stride - size), (0, 0)])
-    filters = np.pad(filters.reshape(*outer, taps, used), [*unpadded, (0, 0), (0, padded - used)])
-    narrower = _Regrouped(
-        (*window.size[:-1], taps),
-        (*window.stride[:-1], 1),
-        window.dilation,
-        (*window.before[:-1], 0),
-    )
+    image = ops.reindex(x, (*x.shape[:-2], conv.shape[-2], _padded(used)), source, fill=0)
+    filters = np.zeros((*outer, 1, _padded(used)), weights.dtype)
+    filters[..., :used] = weights.known().reshape(*outer, 1, used)
+    taps, stride, dilation = ((*n[:-1], 1) for n in (window.size, window.stride, window.dilation))
+    narrower = _Regrouped(taps, stride, dilation, (*window.before[:-1], 0))
     return Tensor(p.Conv(narrower), [image, ops.constant(filters)], conv.shape, conv.dtype)
