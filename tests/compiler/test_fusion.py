@@ -90,7 +90,10 @@ def test_half_precision_refuses_an_input_beyond_its_range():
     x = placeholder("x", (4, 32), F32)
     graph = Graph([x], {"y": x @ random(32, 16)})
     with pytest.raises(InputError, match="beyond the range of half"):
-        run_checked(CUDA, graph, [np.full((4, 32), 1e5, F32)], "fp16")
+        run_checked(CUDA, graph, [np.full((4, 32), -65505, F32)], "fp16")
+    for passing in (-65504, 0, np.inf, np.nan):
+        [y] = run_checked(CUDA, graph, [np.full((4, 32), passing, F32)], "fp16")
+        assert np.isfinite(y).all() == np.isfinite(passing)
 
 
 def test_half_precision_keeps_huge_weights_and_their_results_in_fp32():

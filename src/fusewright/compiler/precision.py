@@ -15,7 +15,7 @@ from itertools import product
 import numpy as np
 
 from fusewright.compiler.activations import roughened
-from fusewright.core.dtypes import BOOL, F16, F32, HALF_MAX, I8, I32, HostArray, is_narrow
+from fusewright.core.dtypes import BOOL, F16, F32, HALF_MAX, I8, I32, U32, HostArray, is_narrow
 from fusewright.core.extent import hint
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
@@ -23,6 +23,7 @@ from fusewright.graph.rewrites.engine import with_inputs
 from fusewright.graph.tensor import Graph, Tensor, originating_from, topological_order
 from fusewright.kernels.interface import Precision
 from fusewright.kernels.layers import Nibbles
+from fusewright.lang.values import Value, bitcast
 
 # What a trained layer's results are taken to stay below, in bounding what follows from them.
 _ACTIVATION_BOUND = 256.0
@@ -90,10 +91,13 @@ def _largest(data: HostArray) -> float:
 def _checked(operand: Tensor, bound: float) -> Tensor:
     if bound <= HALF_MAX or operand.dtype != F32 or operand.data is not None:
         return operand
-    fits = ops.elementwise(
-        lambda x: ~((abs(x) > HALF_MAX) & (abs(x) <= np.finfo(F32).max)), operand
-    )
-    return ops.require(operand, fits, _BEYOND_HALF)
+    return ops.require(operand, ops.elementwise(_survives_halving, operand), _BEYOND_HALF)
+
+
+def _survives_halving(x: Value) -> Value:
+    """In range, or not finite to begin with. On the bits, that is one comparison."""
+    largest, infinity = (2 * int(np.float32(limit).view(U32)) for limit in (HALF_MAX, np.inf))
+    return (bitcast(x, U32) << 1) - (largest + 1) >= infinity - (largest + 1)
 
 
 def _bound(tensor: Tensor, bounds: Sequence[float]) -> float:

@@ -22,10 +22,12 @@ from fusewright.kernels.interface import Reader
 from fusewright.lang import maths
 from fusewright.lang.affine import INDEX_MAX
 from fusewright.lang.arrays import Array
+from fusewright.lang.formula import Formula
 from fusewright.lang.indexing import Coords, flatten, inside, reshape_coords
 from fusewright.lang.ir import Memory
 from fusewright.lang.values import (
     FALSE,
+    TRUE,
     Operand,
     Value,
     as_value,
@@ -149,6 +151,12 @@ class VariableTable:
                 value = as_value(coords[0])
             case p.Map():
                 value = _rounded(op.formula(*map(operand, tensor.inputs))[0], tensor.dtype)
+            case p.Require() if not registers and _passes(
+                tensor, filler := 0 if fill is None else fill
+            ):
+                value = self.read(tensor.inputs[0], coords, mask, filler)
+                self._fail_where(~_condition(tensor)(value)[0], op.message)
+                return value
             case p.Require():
                 value = operand(tensor.inputs[0])
                 self._fail_where(mask & ~operand(tensor.inputs[1]), op.message)
@@ -185,8 +193,10 @@ class VariableTable:
 
     def _fail_where(self, failed: Value, message: str) -> None:
         assert self._failure is not None
-        anywhere = maths.fold_lanes(lambda a, b: a | b, failed)
-        self._failure.value = select(anywhere, self.errors[message], self._failure.value)
+        codes = select(failed, self.errors[message], 0)
+        # A maximum, since compilers turn a long `or` into branches.
+        worst = maths.fold_lanes(maths.maximum, codes)
+        self._failure.value = maths.maximum(self._failure.value, worst)
         self._may_fail = True
 
     # Writing: epilogues.
@@ -269,6 +279,19 @@ class TableSink:
             self.table.write(self.tensor, coords, value, cast(mask, BOOL))
         else:
             self.table.finish_element(self.group, self.tensor, coords, value, cast(mask, BOOL))
+
+
+def _condition(check: Tensor) -> Formula:
+    assert isinstance(check.inputs[1].op, p.Map)
+    return check.inputs[1].op.formula
+
+
+def _passes(check: Tensor, fill: Operand) -> bool:
+    """Whether the check is of the value alone and accepts `fill`, so that it needs no mask."""
+    checked, condition = check.inputs
+    if not isinstance(condition.op, p.Map) or [*map(id, condition.inputs)] != [id(checked)]:
+        return False
+    return _condition(check)(cast(fill, register_dtype(checked.dtype)))[0] is TRUE
 
 
 def _rounded(value: Operand, dtype: DType) -> Value:
