@@ -97,6 +97,7 @@ class Fused:
         self._by_shape: dict[Any, _Compiled] = {}
         self._by_type: dict[Any, _Compiled] = {}
         self._siblings: dict[Any, Fused] = {}
+        self._parent: Fused | None = None
 
     def __call__(self, *arrays: Any, out: Any = None, **options: Any) -> Any:
         try:
@@ -117,6 +118,7 @@ class Fused:
         key = device, precision or self._precision
         if key not in self._siblings:
             self._siblings[key] = Fused(self._function, *key, self._operand)
+            self._siblings[key]._parent = self
         return self._siblings[key]
 
     def plan(self, *arrays: Any, profile: bool = False, **options: Any) -> Plan:
@@ -151,6 +153,8 @@ class Fused:
         if getattr(home, self._name, None) is self:
             return self._name
         device = getattr(self._device, "name", self._device)
+        if self._parent is not None:
+            return Fused.on, (self._parent, device, self._precision)
         return Fused, (self._function, device, self._precision, self._operand)
 
     def _compiled(self, arrays: Sequence[Any], options: Mapping[str, Any]) -> _Compiled:

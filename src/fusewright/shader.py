@@ -38,6 +38,10 @@ from fusewright.toolkit.shapes import as_operand, result_kind, three
 __all__ = ["Export", "Object", "Shader", "ShaderError", "Slot"]
 
 _KEPT_SHAPES = 16
+_DEVICE_FENCES = {
+    "memoryBarrier", "memoryBarrierBuffer", "groupMemoryBarrier", "CLK_GLOBAL_MEM_FENCE",
+    "mem_device",
+}  # fmt: skip
 
 
 @dataclass
@@ -99,6 +103,12 @@ class Shader:
         self._two_way = frozenset(
             name for name in self._snippet.resources for n in read if n.startswith(f"{name}_")
         )
+        loads = (s.subject for s in accesses if s.op in ("load", "texel_load"))
+        if self._snippet.words & _DEVICE_FENCES and any(m.space == "output" for m in loads):
+            raise KernelError(
+                "barriers order only shared memory, but this shader fences and reads an output "
+                "or a writable object: exchange values through a shared array"
+            )
         self.revision = 0  # Counts the changes that a graph must be traced again for.
         self._start()
 

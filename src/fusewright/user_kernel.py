@@ -43,10 +43,15 @@ class _Definition:
     """The user's function, as a function of tensors."""
 
     def __init__(
-        self, function: Callable[..., None], outputs: Any, workgroup: Workgroup | None
+        self,
+        function: Callable[..., None],
+        outputs: Any,
+        workgroup: Workgroup | None,
+        complete: bool,
     ) -> None:
         self.function, self.outputs, self.workgroup = function, outputs, workgroup
         self.__name__, self.__doc__ = getattr(function, "__name__", "kernel"), function.__doc__
+        self.complete = complete
         self.__module__ = function.__module__
         self.__signature__ = inspect.signature(function)
 
@@ -66,7 +71,7 @@ class _Definition:
         with originating_from(self.__name__):
             made = None if self.workgroup else self._as_maps(tensors, results, options)
             made = made or custom.call(
-                custom.Custom(self.__name__, body, self.workgroup, results), tensors
+                custom.Custom(self.__name__, body, self.workgroup, results), tensors, self.complete
             )
         return made[0] if len(made) == 1 else tuple(made)
 
@@ -194,15 +199,19 @@ def kernel(  # type: ignore[misc]
     *,
     outputs: Any = None,
     workgroup: Any = None,
+    complete: bool = False,
     device: str | Device = "auto",
 ) -> Any:
     """Decorate `function(k, *inputs, *outputs, **options)`, which is then called with the inputs.
 
     `outputs` is a shape, a (shape, dtype) pair, a list of those, or a function of the inputs that
     gives one of these. By default there is one output like the first input. `workgroup` is one to
-    three thread counts; without it the device chooses. See `docs/kernel-language.md`.
+    three thread counts; without it the device chooses. `complete` promises that every output
+    element is stored. See `docs/kernel-language.md`.
     """
     if function is None:
-        return partial(kernel, outputs=outputs, workgroup=workgroup, device=device)
+        return partial(
+            kernel, outputs=outputs, workgroup=workgroup, complete=complete, device=device
+        )
     size = None if workgroup is None else three("workgroup", workgroup, 1)
-    return Fused(_Definition(function, outputs, size), device, operand=as_operand)
+    return Fused(_Definition(function, outputs, size, complete), device, operand=as_operand)

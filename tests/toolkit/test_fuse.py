@@ -163,3 +163,11 @@ def test_misuse_is_an_error(random):
     ]:
         with pytest.raises(fw.Error, match=message):
             call()
+
+
+def test_a_fused_shader_follows_changing_shapes(random):
+    shift = fw.Shader("value_0 = $input_data_0[input_data_0_w - 1 - gid.x, 0, gid.z]$;")
+    fused = fw.fuse(lambda x: shift(x) * 2, "cpu")
+    for rows in (2, 3, 4, 5, 3):
+        x = random(rows, 5)
+        assert_array_equal(fused(x), 2 * x[::-1])

@@ -30,8 +30,11 @@ def test_uniforms_and_sizes_change_without_compiling(device, random, monkeypatch
 CONTROL = """
 #define SQUARE(v) ((v) * (v))
 #define STEPS 5
+void swap(inout int a, inout int b);
 #ifdef NOTHING
+#if STEPS
 not even valid
+#endif
 #else
 const int table[3] = int[3](7, 11, 13);
 #endif
@@ -113,6 +116,9 @@ FUNCTIONS = {
     ),
     "vec4(cross(x.rgb, x.gba), any(isnan(x)))": lambda x: [*np.cross(x[:3], x[1:]), 0],
     "unpackHalf2x16(packHalf2x16(x.xy)).xyxy": lambda x: np.tile(x[:2].astype(np.float16), 2),
+    "vec4(findMSB(ivec2(-9, 0)), findLSB(uvec2(12, 0))).wzyx + x.hi.x": lambda x: (
+        np.array([-1, 2, -1, 3]) + x[2]
+    ),
     "vec4(bitCount(floatBitsToUint(x)))": lambda x: np.bitwise_count(x.view(np.uint32)),
     "vec4(convert_uchar4_sat_rte(x * 300.0)) + fmax(x, NAN) + copysign(x, vec4(-1))": lambda x: (
         np.rint(x * 300).clip(0, 255) + x - abs(x)
@@ -254,6 +260,7 @@ OPTIONS = {
         ("float a[$k$];", 8, "must be a constant"),
         ("float a[99999999];", 1, "at most"),
         ("int f() { return f(); } f();", 18, "calls itself"),
+        ("vce4 a;", 1, "unknown type 'vce4'; the nearest is 'vec4'"),
         ("break;", 1, "not inside a loop"),
         ("switch (1) {}", 1, "not supported"),
         ("/* value_0", 1, "never ends"),
@@ -304,6 +311,7 @@ def test_bad_calls_and_settings(random):
         (lambda: shader.set(w=random(3, 4)), r"shape \(y, x, 4\)"),
         (lambda: fw.Shader("", parameters={"taps": np.zeros((0, 4))}), "empty"),
         (lambda: fw.Shader("", objects={"w": random(3, 5)}), "last one of 4"),
+        (lambda: fw.Shader("memoryBarrier(); value_0 = $output_data_0[0]$;"), "only shared"),
         (lambda: fw.Shader("", storage="textrue"), "nearest is 'texture'"),
     ]:
         with pytest.raises(fw.Error, match=message):

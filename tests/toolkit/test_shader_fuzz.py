@@ -1,4 +1,7 @@
-"""Mutated shaders compile or raise `fw.Error`. A long run: `python THIS_FILE SECONDS [SEED]`."""
+"""Mutated shaders raise `fw.Error`, or else give the same result alone and fused.
+
+For a long run: `python THIS_FILE SECONDS [SEED]`.
+"""
 
 import ast
 import random
@@ -10,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 import fusewright as fw
-from fusewright.graph.tensor import placeholder
 from fusewright.shader import Object
 
 OPTIONS = {
@@ -102,6 +104,7 @@ def mutated(rng, corpus):
 def exercise(rng, text):
     """Whether the text was accepted."""
     options = {
+        "device": "numpy",
         "inline": rng.random() < 0.5,
         "precision": rng.choice(["F32", "F32", "F32_F16", "F16"]),
         "storage": rng.choice(["buffer"] * 4 + ["texture", "image_buffer"]),
@@ -110,8 +113,11 @@ def exercise(rng, text):
         shader = shader_for(text, **options)
         shader.source(rng.choice(TARGETS))
         count = sum(slot.name.startswith(("input", "src")) for slot in shader.bindings("cpu"))
-        if not re.search(r"\b(for|while)\b", text):  # Only a device could stop an endless loop.
-            shader(*[placeholder("x", (2, 2, 3, 5), np.dtype(np.float32))] * count)
+        if not re.search(r"\b(for|while)\b", text):  # The loop may have become endless.
+            shape = rng.choice([(1, 2, 3, 4), (2, 2, 3, 5), (3, 1), (2, 1, 10)])
+            arrays = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
+            alone, fused = shader(*arrays), fw.fuse(shader, "numpy")(*arrays)
+            np.testing.assert_allclose(fused, alone, 1e-4, 1e-5)
     except fw.Error:
         return False
     except Exception as error:

@@ -131,7 +131,7 @@ inline float2 fw_mma(float2 a, float2 b, float2 c) {
 
     def print(self) -> Printed:
         printed = super().print()
-        pairs = zip(printed.kernel.scalars, printed.scalars, strict=True)
+        pairs = zip(printed.kernel.scalars, self.scalars, strict=True)
         scalars = tuple(replace(scalar, offset=4 * self.places[value]) for scalar, value in pairs)
         return replace(printed, kernel=replace(printed.kernel, scalars=scalars))
 

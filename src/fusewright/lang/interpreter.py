@@ -69,7 +69,9 @@ def interpret(
         arguments[argument] = CheckedMemory(data, flags, races=is_output)
     extents = extents or {}
     count = prod(evaluate(extent, extents) for extent in function.grid)
-    step = max(_batch_size(function, extents) // target.max_cluster, 1) * target.max_cluster
+    statements = all_statements(function.body)
+    cluster = next((s.data for s in statements if s.op == "cluster_open"), 1)
+    step = max(_batch_size(function, extents) // cluster, 1) * cluster
     with np.errstate(all="ignore"):
         for first in range(0, count, step):
             workgroups = np.arange(first, min(first + step, count))

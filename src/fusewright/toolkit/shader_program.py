@@ -106,8 +106,6 @@ class Kernels:
             k, uniforms = Writer(name, target, workgroup_for(workgroup, target)), Uniforms(snippet)
             body(k, uniforms)
             error = argument(k, "$error", I32, "output").memory
-            # PoCL 3.1 crashes on a kernel whose only argument is an image buffer.
-            error.always_bound = any(m.texture and m.texture.kind == "buffer" for m in k.memories)
             function = make_portable(uniforms.finish(k, name), target)
             function = loop_cap.guard_loops(function, target, error, 1)
             function.relaxed = (

@@ -158,6 +158,8 @@ _INTEGER: dict[str, Builtin] = {
     "mad24": lambda a, b, c: a * b + c,
     "mul_hi mulhi": m.multiply_high,
     "clz": lambda x: apply("clz", x),
+    "findMSB": lambda x: 31 - cast(apply("clz", select(x < 0, ~x, x)), I32),
+    "findLSB": lambda x: 31 - cast(apply("clz", x & 0 - x), I32),
     "bitCount popcount": _bit_count,
 }
 _ANY: dict[str, Builtin] = {

@@ -54,7 +54,7 @@ class SelectorTranslator(FramedTranslator):
             self._fragment()
             return
         for node in subtrees(self.snippet.unit):
-            if node.data not in ("main", "function", "declaration"):
+            if node.data not in ("main", "function", "prototype", "declaration"):
                 raise error_at(node, "statements belong inside MAIN_FUNCTION($0)")
             self.visit(node)
 

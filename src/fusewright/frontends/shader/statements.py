@@ -45,7 +45,9 @@ _ATOMICS = {
 }  # fmt: skip
 _BARRIERS = ("barrier", "threadgroup_barrier", "simdgroup_barrier", "work_group_barrier")
 # They order memory but wait for nobody, and the barrier that follows them does both.
-_FENCES = ("memoryBarrier", "memoryBarrierShared", "groupMemoryBarrier", "mem_fence")
+_FENCES = (
+    "memoryBarrier", "memoryBarrierShared", "memoryBarrierBuffer", "groupMemoryBarrier", "mem_fence"
+)  # fmt: skip
 
 
 @dataclass
@@ -268,6 +270,9 @@ class Translator(Expressions):
         if any(self._signature(function) == self._signature(f) for f, _ in self.functions[name]):
             raise error_at(name, f"the function '{name}' already exists")
         self.functions[name].append((function, dict(self.names)))
+
+    def on_prototype(self, *_: Node) -> None:
+        """A helper is looked up when it is called, so it needs no declaration ahead."""
 
     def _signature(self, function: Node) -> list[Type | None]:
         return [self._type(_children(parameter)[0])[1] for parameter in _parameters(function)]

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from lark import Lark, Token, Tree, UnexpectedToken
 
-from fusewright.frontends.shader.errors import ShaderError, error_at
+from fusewright.frontends.shader.errors import ShaderError, error_at, unknown
 from fusewright.frontends.shader.types import TYPE_NAMES
 
 Node: TypeAlias = Tree[Token]
@@ -50,12 +50,19 @@ def _parser() -> Lark:
 
 def parse(source: str) -> Node:
     parser = _parser().parse_interactive()
-    token = Token("NAME", "", 0, 1, 1, 1, 1, 0)
+    before = token = Token("START", "", 0, 1, 1, 1, 1, 0)
     try:
         for token in list(_mark(_Preprocessor().run(source))):
             parser.feed_token(token)
+            before = token
         tree: Node = parser.feed_eof(token)  # type: ignore[no-untyped-call]
     except UnexpectedToken as error:
+        if (
+            before.type == token.type == "NAME"
+            and before.line == token.line
+            and before is not token
+        ):
+            raise error_at(before, unknown("type", before, TYPE_NAMES)) from None
         found = "the end of the text" if error.token.type == "$END" else f"'{token}'"
         spelt = {name: text for text, name in _terminals().items()} | {"_CLOSE": "$"}
         closers = [f"'{text}'" for text in ";)]$}" if text in map(spelt.get, error.expected)]
@@ -121,6 +128,11 @@ class _Preprocessor:
                 raise error_at(word, f"#{word} has no #ifdef")
             opening, holds = self.conditions.pop()
             self.conditions += [(opening, not holds)] if word == "else" else []
+        elif word == "if":
+            value = self._expand(rest, frozenset())
+            if len(value) != 1 or not (value[0].isdecimal() or value[0].type == "NAME"):
+                raise error_at(word, "#if takes one number or macro")
+            self.conditions.append((word, value[0].type != "NAME" and bool(value[0].strip("0"))))
         elif word not in ("define", "undef", "ifdef", "ifndef"):
             raise error_at(word, f"#{word} is not supported")
         elif not rest or rest[0].type != "NAME":
@@ -218,6 +230,8 @@ def _classify(ahead: list[str], previous: str) -> tuple[str | None, str, int]:
         case ["$", "inplace_update", ":", _, "$"] | ["precise" | "fast" | "metal", "::", *_]:
             # A consumer fuses at the store, so the marker has nothing to say.
             return None, "", 5 if ahead[0] == "$" else 2
+        case ["mem_flags", "::", name, *_]:
+            return "NAME", name, 3
         case ["$", *_]:
             return "$", "$", 1
         case [text, *_] if previous in ("DOT", "_ARGS", "_OPEN"):

@@ -20,6 +20,10 @@ _SCALARS = {
     "float": F32, "half": F16, "int": I32, "uint": U32, "short": I16, "ushort": U16, "char": I8,
     "uchar": U8, "bool": BOOL,
 }  # fmt: skip
+_HALVES: dict[str, Callable[[int], slice]] = {
+    "lo": lambda half: slice(half), "hi": lambda half: slice(half, None),
+    "even": lambda _: slice(0, None, 2), "odd": lambda _: slice(1, None, 2),
+}  # fmt: skip
 _VECTORS = {"vec": F32, "ivec": I32, "uvec": U32, "bvec": BOOL}
 
 
@@ -85,6 +89,8 @@ def pick(x: Value, lanes: Sequence[int]) -> Value:
 
 
 def swizzle(letters: str, of: Type) -> list[int]:
+    if of.width in (2, 4) and letters in _HALVES:
+        return list(range(of.width))[_HALVES[letters](of.width // 2)]
     numbered = letters[0] == "s" and letters[1:].isdigit()
     for alphabet in ("0123",) if numbered else ("xyzw", "rgba", "stpq"):
         lanes = [alphabet.find(letter) for letter in letters[numbered:]]
