@@ -8,6 +8,12 @@ import pytest
 from support.onnx_models import assert_matches, build, load, random
 
 import fusewright as fw
+from fusewright.compiler import compile_graph
+from fusewright.dialects import typical_target
+from fusewright.frontends.onnx import read
+from fusewright.graph.network import inline
+from fusewright.graph.rewrites import optimize
+from fusewright.graph.tensor import Graph, placeholder
 
 HEADER = '<domain: "local", opset_import: ["": 21, "local": 1]>'
 
@@ -143,3 +149,17 @@ class TestExternalData:
         monkeypatch.chdir(path.parent)
         with pytest.raises(fw.Error, match="from its path"):
             fw.load(path.read_bytes(), "numpy")
+
+
+def test_compile_time_is_linear_in_the_number_of_nodes():
+    def seconds(count):
+        kinds = ["Tanh(t%d)", "Add(t%d, x)", "Transpose(t%d)", "MatMul(t%d, x)"]
+        chain = " ".join(f"t{i + 1} = {kinds[i % 4] % i}" for i in range(count))
+        text = f"(float[8,8] x) => (float[8,8] y) {{ t0 = Neg(x) {chain} y = Neg(t{count}) }}"
+        data, start = build(text).SerializeToString(), time.process_time()
+        x = placeholder("x", (8, 8), np.dtype("f4"))
+        graph = optimize(Graph([x], {"y": inline(read(data), [x])[0]}))
+        compile_graph(graph, typical_target("wgsl"))
+        return time.process_time() - start
+
+    assert seconds(10_000) < 25 * seconds(1000)

@@ -4,7 +4,15 @@ import itertools
 
 import numpy as np
 import pytest
-from support.onnx_models import assert_matches, build, integers, load, random, reference
+from support.onnx_models import (
+    assert_close,
+    assert_matches,
+    build,
+    integers,
+    load,
+    random,
+    reference,
+)
 
 import fusewright as fw
 
@@ -101,7 +109,8 @@ def test_transposed_convolutions(options):
         ("RNN", 1, ', activations=["LeakyRelu", "Softsign"], activation_alpha=[0.3, 0.0]'),
     ],
 )
-def test_recurrent_layers_with_ragged_lengths(kind, gates, options):
+@pytest.mark.parametrize("steps", [5, 43])
+def test_recurrent_layers_with_ragged_lengths(kind, gates, options, steps):
     inputs = "x, w, r, b, n, h" + (", h, p" if kind == "LSTM" else "")
     model = single(
         f'y, last = {kind}<hidden_size=4, direction="bidirectional"{options}>({inputs})',
@@ -109,17 +118,24 @@ def test_recurrent_layers_with_ragged_lengths(kind, gates, options):
         w=random(2, 4 * gates, 3),
         r=random(2, 4 * gates, 4) / 2,
         b=random(2, 8 * gates),
-        n=np.array([5, 2, 0], np.int32),
+        n=np.array([steps, steps // 2, 0], np.int32),
         h=random(2, 3, 4),
         p=random(2, 12),
     )
-    assert not assert_matches(model, random(5, 3, 3)).host_steps
+    assert len(assert_matches(model, random(steps, 3, 3)).host_steps) == (steps > 32)
 
 
-def test_a_long_recurrent_layer_is_a_listed_host_step():
-    model = single("y = GRU<hidden_size=4>(x, w, r)", w=random(1, 12, 3), r=random(1, 12, 4) / 2)
-    [step] = assert_matches(model, random(200, 1, 3)).host_steps
-    assert "steps" in step.reason
+@pytest.mark.long_tail
+def test_long_recurrent_layers_share_their_kernels(device):
+    call = 'w = Neg(v) y = GRU<hidden_size=4, direction="reverse">(x, w, r)'
+    model = single(call, v=random(1, 12, 3), r=random(1, 12, 4) / 2)
+    loaded, sources = load(model, device), []
+    for x in (random(200, 2, 3), random(77, 2, 3)):
+        assert_close(loaded.run([x]), reference(model, x))
+        plan = loaded.plan(x)
+        assert [step.operator for step in plan.host_steps] == ["GRU"]
+        sources.append({kernel.source for kernel in plan.kernels})
+    assert sources[0] == sources[1]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from fusewright.frontends import custom
 from fusewright.frontends.onnx import files, folding
 from fusewright.frontends.onnx.operators import control
 from fusewright.frontends.onnx.registry import (
+    HOST_STEPS,
     LOWERINGS,
     Node,
     UseDefinition,
@@ -219,8 +220,10 @@ class _Reader:
         except ModelError as error:
             raise ModelError(f"{kind} {proto.name}".strip() + f": {error}") from error
         lower = partial(_lower, node, attributes, scope.opsets)
-        on_host = control.host_step(node)
-        if (domain, kind) not in LOWERINGS:
+        on_host = None
+        if (domain, kind) in HOST_STEPS:
+            on_host = HOST_STEPS[domain, kind](node, list(map(self.constants.get, inputs)))
+        elif (domain, kind) not in LOWERINGS:
             on_host = partial(
                 _call_definition, partial(_definition, node, attributes, scope.opsets), {}
             )

@@ -19,7 +19,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 import onnx
 
-from fusewright.core.dtypes import DType
+from fusewright.core.dtypes import DType, HostArray
 from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.onnx.files import DTYPES, type_name
 from fusewright.graph import ops
@@ -32,6 +32,8 @@ Tensors: TypeAlias = Sequence[Tensor]
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
+# Makes an operator's `run_on_host`, from its node and those of its inputs that are constants.
+HOST_STEPS: dict[tuple[str, str], Callable[[Node, Sequence[HostArray | None]], Any]] = {}
 LOWERINGS: dict[tuple[str, str], Callable[..., Any]] = {}
 
 _TYPE_NAMES = {dtype: f"tensor({type_name(code)})" for code, dtype in DTYPES.items()}
@@ -58,6 +60,14 @@ class UseDefinition(Exception):
 def lowers(*kinds: str, domain: str = "") -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
         LOWERINGS.update({(domain, kind): function for kind in kinds})
+        return function
+
+    return register
+
+
+def hosts(*kinds: str) -> Callable[[Lowering], Lowering]:
+    def register(function: Lowering) -> Lowering:
+        HOST_STEPS.update({("", kind): function for kind in kinds})
         return function
 
     return register

@@ -18,7 +18,7 @@ import numpy as np
 from fusewright.core.dtypes import I64, HostArray
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent, hint
-from fusewright.frontends.onnx.registry import Ints, Node, Tensors, lowers
+from fusewright.frontends.onnx.registry import Ints, Node, Tensors, hosts, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import Call, NeedsHost, Network, inline
 from fusewright.graph.shapes import extent
@@ -56,9 +56,11 @@ def unrolling(trips: Extent, operators: int) -> Iterator[int]:
         _copies.reset(token)
 
 
-def host_step(node: Node) -> Callable[[list[HostArray | None], Call], Sequence[HostArray]] | None:
-    steps = {"If": _if_on_host, "Loop": _loop_on_host, "Scan": _scan_on_host}
-    return partial(steps[node.kind], node) if not node.domain and node.kind in steps else None
+@hosts("If", "Loop", "Scan")
+def _host_step(node: Node, constants: Sequence[HostArray | None]) -> Callable[..., Any]:
+    return partial(
+        {"If": _if_on_host, "Loop": _loop_on_host, "Scan": _scan_on_host}[node.kind], node
+    )
 
 
 @lowers("If")

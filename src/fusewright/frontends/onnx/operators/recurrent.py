@@ -1,20 +1,27 @@
-"""RNN, GRU and LSTM. The inputs' products are taken for all steps at once; the steps unroll."""
+"""RNN, GRU and LSTM.
+
+A short layer is unrolled, with its inputs' products taken for all steps at once. Any other is a
+host step that runs one unrolled chunk on the device repeatedly, so a new length compiles nothing.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
-from fusewright.core.dtypes import I32
-from fusewright.core.errors import ModelError
-from fusewright.core.extent import hint
+import numpy as np
+
+from fusewright.core.dtypes import F32, F64, I32, HostArray
+from fusewright.core.errors import InputError, ModelError
 from fusewright.frontends.onnx.operators import maps
 from fusewright.frontends.onnx.operators.reductions import widened
-from fusewright.frontends.onnx.registry import Flag, Floats, Node, Tensors, lowers
+from fusewright.frontends.onnx.registry import Flag, Floats, Node, Tensors, hosts, lowers
 from fusewright.graph import ops
-from fusewright.graph.network import NeedsHost
+from fusewright.graph.network import Call, NeedsHost, Network, Operator, TensorSpec
 from fusewright.graph.tensor import Tensor
 
-MAX_UNROLLED_STEPS = 128
+MAX_UNROLLED_STEPS = 32
+CHUNK_STEPS = 8
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -23,6 +30,10 @@ _PARAMETERS = {
     "Relu": 0, "Tanh": 0, "Sigmoid": 0, "Softsign": 0, "Softplus": 0, "LeakyRelu": 1,
     "ThresholdedRelu": 1, "Elu": 1, "Affine": 2, "ScaledTanh": 2, "HardSigmoid": 2,
 }  # fmt: skip
+_STATES = {"RNN": 1, "GRU": 1, "LSTM": 2}
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_WEIGHTS = (1, 2, 3, 7)  # The positions of W, R, B and P among the inputs.
+_BAD_LENGTH = "a sequence length is out of range"
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 
 
@@ -115,22 +126,49 @@ def recurrent(
     node: Node,
 ) -> Tensors:
     x = ops.moveaxis(x, layout, 0)
-    steps, batch, _ = x.shape
-    if steps > MAX_UNROLLED_STEPS and x.data is None:
-        raise NeedsHost(f"it has more than {MAX_UNROLLED_STEPS} steps")
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    if not len(backwards) == w.shape[0] == r.shape[0] or not 0 < hint(steps) < 1 << 20:
-        raise ModelError(f"the weights or the steps do not fit a {direction} layer")
-    count = len(_DEFAULTS[node.kind])
-    alphas, betas = iter(activation_alpha), iter(activation_beta)
-    functions = [_activation(n, alphas, betas) for n in activations or _DEFAULTS[node.kind] * 2]
+    if not isinstance(x.shape[0], int) or x.shape[0] > MAX_UNROLLED_STEPS:
+        raise NeedsHost(f"its number of steps varies, or is over {MAX_UNROLLED_STEPS}")
     if lengths is not None:
-        fits = (lengths >= 0) & (lengths <= steps)
-        lengths = ops.require(ops.astype(lengths, I32), fits, "a sequence length is out of range")
-    shape, gates = (batch, r.shape[2]), r.shape[1]
-    bias = ops.full((len(backwards), 2 * gates), 0, x.dtype) if bias is None else bias
+        fits = (lengths >= 0) & (lengths <= x.shape[0])
+        lengths = ops.require(ops.astype(lengths, I32), fits, _BAD_LENGTH)
+    starts = [None if s is None else ops.moveaxis(s, layout, 0) for s in (initial_h, initial_c)]
+    backwards = _BACKWARDS[direction]
+    results = _layer(
+        node, [(x, back) for back in backwards], lengths, starts, w, r, bias, peepholes
+    )
+    return _arranged(ops, results, lengths, layout)
+
+
+def _arranged(library: Any, results: Sequence[Any], lengths: Any, layout: int) -> list[Any]:
+    """From [direction, step, batch, hidden] and [direction, batch, hidden], with `ops` or NumPy."""
+    y, *finals = results
+    if lengths is not None:  # As in ONNX Runtime, a row with no steps ends at zero.
+        zero = np.zeros((), y.dtype)
+        finals = [library.where(lengths[:, None] > 0, final, zero) for final in finals]
+    y = y.transpose((2, 1, 0, 3) if layout else (1, 0, 2, 3))
+    return [y, *(library.moveaxis(final, 0, layout) for final in finals)]
+
+
+def _layer(
+    node: Node,
+    directions: Sequence[tuple[Tensor, bool]],
+    lengths: Tensor | None,
+    starts: Sequence[Tensor | None],
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    peepholes: Tensor | None,
+) -> Tensors:
+    """Each direction has its input, and whether it runs backwards."""
+    if not len(directions) == w.shape[0] == r.shape[0]:
+        raise ModelError(f"the weights are not for {len(directions)} directions")
+    count, gates = len(_DEFAULTS[node.kind]), r.shape[1]
+    alphas, betas = (iter(node.attributes.get(f"activation_{n}", ())) for n in ("alpha", "beta"))
+    names = node.attributes.get("activations") or _DEFAULTS[node.kind] * 2
+    functions = [_activation(name, alphas, betas) for name in names]
+    bias = ops.full((len(directions), 2 * gates), 0, w.dtype) if bias is None else bias
     results = []
-    for number, back in enumerate(backwards):
+    for number, (x, back) in enumerate(directions):
         cell = _Cell(
             r[number].transpose(),
             bias[number, gates:],
@@ -139,14 +177,12 @@ def recurrent(
             node,
         )
         state = [
-            ops.full(shape, 0, x.dtype) if start is None else ops.moveaxis(start, layout, 0)[number]
-            for start in [initial_h, initial_c][: 2 if node.kind == "LSTM" else 1]
+            ops.full((x.shape[1], r.shape[2]), 0, x.dtype) if start is None else start[number]
+            for start in starts[: _STATES[node.kind]]
         ]
         projected = x @ w[number].transpose() + bias[number, :gates]
         results.append(_run(cell, projected, [widened(s) for s in state], lengths, back))
-    y, *finals = (ops.stack(parts) for parts in zip(*results, strict=True))
-    y = y.transpose((2, 1, 0, 3) if layout else (1, 0, 2, 3))
-    return [y, *(ops.moveaxis(final, 0, layout) for final in finals)]
+    return [ops.stack(parts) for parts in zip(*results, strict=True)]
 
 
 def _run(cell: _Cell, x: Tensor, state: Tensors, lengths: Tensor | None, back: bool) -> Tensors:
@@ -160,6 +196,53 @@ def _run(cell: _Cell, x: Tensor, state: Tensors, lengths: Tensor | None, back: b
             outputs[step] = ops.where(live, following[0], 0.0)
             following = [ops.where(live, a, b) for a, b in zip(following, state, strict=True)]
         state = following
-    if lengths is not None:
-        state = [ops.where(lengths[:, None] > 0, final, 0.0) for final in state]
     return [ops.stack([outputs[step] for step in sorted(outputs)]), *state]
+
+
+@hosts(*_STEPS)
+def _host_step(node: Node, constants: Sequence[HostArray | None]) -> Callable[..., Any]:
+    def lower(inputs: Sequence[Any]) -> Tensors:
+        x, lengths, states, w, r, *optional = inputs
+        # An absent input is an empty one, so that one network serves.
+        bias, peepholes = (tensor if tensor.size else None for tensor in optional)
+        directions = [(x[number], False) for number in range(x.shape[0])]
+        starts = [states[number] for number in range(states.shape[0])]
+        y, *finals = _layer(node, directions, lengths, starts, w, r, bias, peepholes)
+        return y, ops.stack(finals)
+
+    given = dict(enumerate(constants))
+    fixed = {str(i): array for i in _WEIGHTS if (array := given.get(i)) is not None}
+    names = ("x", "lengths", "states", *map(str, _WEIGHTS))
+    specs = [
+        tuple(TensorSpec(name, None, F32) for name in group if name not in fixed)
+        for group in (names, ("y", "finals"))
+    ]
+    chunk = Operator("chunk", node.kind, names, ("y", "finals"), lower)
+    return partial(_in_chunks, node, Network(specs[0], specs[1], (chunk,), fixed))
+
+
+def _in_chunks(node: Node, chunk: Network, inputs: Sequence[Any], call: Call) -> list[HostArray]:
+    given, layout = dict(enumerate(inputs)), node.attributes.get("layout", 0)
+    x, lengths = np.moveaxis(inputs[0], layout, 0), given.get(4)
+    steps, batch, _ = x.shape
+    ends = np.full(batch, steps, I32) if lengths is None else lengths.astype(I32).reshape(batch)
+    if ((ends < 0) | (ends > steps)).any():
+        raise InputError(_BAD_LENGTH)
+    # A backward direction is a forward one over each row's steps in reverse.
+    backwards = _BACKWARDS[node.attributes.get("direction", "forward")]
+    time, rows = np.arange(steps)[:, None], np.arange(batch)
+    order = np.stack([np.where(back & (time < ends), ends - 1 - time, time) for back in backwards])
+    padded = np.pad(x[order, rows], [(0, 0), (0, -steps % CHUNK_STEPS), (0, 0), (0, 0)])
+    shape = (_STATES[node.kind], len(backwards), batch, inputs[2].shape[2])
+    states = np.zeros(shape, F64 if x.dtype == F64 else F32)
+    for state, start in zip(states, (given.get(5), given.get(6)), strict=False):
+        state[...] = 0 if start is None else np.moveaxis(start, layout, 0)
+    fed = [given.get(i) for i in _WEIGHTS if str(i) not in chunk.constants]
+    weights = [np.empty(0, x.dtype) if array is None else array for array in fed]
+    parts = [np.empty((len(backwards), 0, *shape[2:]), states.dtype)]
+    for first in range(0, steps, CHUNK_STEPS):
+        piece = np.ascontiguousarray(padded[:, first : first + CHUNK_STEPS])
+        part, states = call(chunk, [piece, ends - first, states, *weights])
+        parts.append(part)
+    y = np.concatenate(parts, 1)[np.arange(len(backwards))[:, None, None], order, rows]
+    return [result.astype(x.dtype) for result in _arranged(np, [y, *states], lengths, layout)]
