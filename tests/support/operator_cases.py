@@ -296,6 +296,15 @@ def shapes_that_depend_on_data(g):
     g.check("UNIQUE", g.input([12], "int32", 0, 6), out=outputs)
 
 
+@case
+def hashing(g):
+    seeds = g.weights(3, 5)
+    for width, dtype in ((1, "uint8"), (1, "int32"), (3, "int32"), (6, "float32"), (13, "int32")):
+        items = g.input([4, width], dtype)
+        g.check("LSH_PROJECTION", seeds, items, g.input([4]), out="int32", type=1)
+        g.check("LSH_PROJECTION", seeds, items, out="int32", type=2)
+
+
 @case(kernels=DEFAULT_KERNELS)
 def spectra(g):
     for shape, lengths in [([3, 1, 400], [1, 512]), ([2, 5, 9], [4, 16]), ([1, 32768], [1, 32768])]:

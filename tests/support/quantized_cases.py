@@ -141,7 +141,10 @@ def conversions(g, dtype):
     others = {"int8": ["uint8", "int16"], "uint8": ["int8", "int16"], "int16": ["int8"]}[dtype]
     for target in (dtype, *others):
         g.check("QUANTIZE", x, out=target, q=out(target, 3))
-    if dtype != "int16":
+    if dtype == "int16":
+        wide = g.check("QUANTIZE", x, out="int32", q=(1e-6, 0))
+        g.check("QUANTIZE", wide, out="int8", q=out("int8", 3))
+    else:
         per_channel = ([0.02, 0.03, 0.05], [3, 90, 0], 1)
         g.check("DEQUANTIZE", g.input([4, 3, 5], dtype, q=per_channel), out="float32")
         g.check("QUANTIZE", g.input([4, 3, 5]), out=dtype, q=per_channel, shape=[4, 3, 5])
@@ -159,6 +162,7 @@ def functions(g, dtype):
     g.check("RELU6", x, q=out(7))
     g.check("LEAKY_RELU", x, q=out(4), alpha=0.2)
     g.check("GELU", x, q=out(4))
+    g.check("GELU", x, q=out(4), approximate=True)
     if dtype == "int16":
         for kind, q in (("LOGISTIC", share), ("TANH", unit)):
             g.check(kind, every_value(g, dtype, q=(2.0**-12, 0)), q=q)
@@ -256,6 +260,10 @@ def dynamic_range(g, dtype):
         None,
     )
     if dtype == "INT8":
+        unsigned = g.constant(g.random([9, 16], "int8", -127, 127).view("uint8"), q=(0.01, 0))
+        g.check("FULLY_CONNECTED", x, g.op("DEQUANTIZE", unsigned, out="float32"), None)
+        check("FULLY_CONNECTED", x, unsigned, None)
+        g.check("EMBEDDING_LOOKUP", g.input([5], "int32", 0, 6), unsigned, out="float32")
         check("DEPTHWISE_CONV_2D", x, packed(g, [1, 3, 3, 16], dtype, 3), g.weights(16), **window())
         check("BATCH_MATMUL", g.input([3, 4, 16]), packed(g, [16, 7], dtype, per_channel=False))
         operands = lstm_operands(

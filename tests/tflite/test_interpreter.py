@@ -289,7 +289,7 @@ interpreter = Interpreter(sys.argv[1], device="cpu")
 interpreter.allocate_tensors()
 interpreter.invoke()
 print(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]).sum())
-print([name for name in ("tflite", "fusewright.graph", "fusewright.compiler") if name in sys.modules])
+print([m for m in ("tflite", "fusewright.graph", "fusewright.compiler") if m in sys.modules])
 """
     cold, warm = (
         subprocess.check_output([sys.executable, "-c", script, path], text=True).splitlines()

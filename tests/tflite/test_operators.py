@@ -1,5 +1,7 @@
 """Each operator against LiteRT."""
 
+import runpy
+
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
@@ -122,3 +124,10 @@ def test_fourier_transforms_of_any_length(graph, length):
     ]:
         result = ours[0].known() + 1j * ours[1].known()
         assert np.linalg.norm(result - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+def test_the_list_of_operators_is_current(request):
+    """ONNX's half depends on the installed `onnx` package, so only TFLite's is compared."""
+    root = request.config.rootpath
+    page = runpy.run_path(root / "scripts" / "list_operators.py")["page"]()
+    assert (root / "docs" / "operators.md").read_text().startswith(page.partition("## ONNX")[0])

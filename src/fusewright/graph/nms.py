@@ -70,7 +70,7 @@ def _overlaps(boxes: HostArray) -> Callable[[int], HostArray]:
 
     def overlaps(box: int) -> HostArray:
         if not areas[box] > 0:
-            return np.zeros_like(areas)
+            return np.zeros(len(areas), areas.dtype)
         sides = np.minimum(high, high[:, box, None]) - np.maximum(low, low[:, box, None])
         shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
         return np.asarray(shared / (areas[box] + areas - shared))

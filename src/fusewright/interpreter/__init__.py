@@ -168,7 +168,7 @@ class Interpreter:
         signatures = self._contents.signatures
         if signature_key is None and len(signatures) == 1:
             [signature_key] = signatures
-        if signature_key not in signatures:
+        if signature_key is None or signature_key not in signatures:
             raise InputError(
                 f"Invalid signature_key {signature_key!r}: choose from {[*signatures]}"
             )
@@ -209,7 +209,7 @@ class SignatureRunner:
         for name, info in self._inputs.items():
             if (shape := np.shape(arrays[name])) != runner.shapes.get(info.index):
                 runner.resize(info.index, shape, strict=False)
-        runner.allocate()
+        runner.allocate(check=False)
         for name, info in self._inputs.items():
             runner.set(info.index, arrays[name])
         runner.invoke()

@@ -19,6 +19,7 @@ from fusewright.model import Model
 
 # Copying a smaller output costs less than keeping track of it.
 _HANDED_OVER_BYTES = 32 << 10
+_REMEMBERED_SHAPES = 32
 
 
 class UsageError(Error, RuntimeError):
@@ -56,6 +57,7 @@ class Runner:
         self._views: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
         self._last_inputs: list[HostArray] = []
         self._handed_over: set[int] = set()
+        self._inferred: dict[Any, dict[str, tuple[int, ...]]] = {}
         self._hands_over = False
         self._in_place = False  # Once views exist, writes must reach them.
         self._allocated = self._traced = False
@@ -114,7 +116,8 @@ class Runner:
             self._values.clear()
             self._handed_over.clear()
 
-    def allocate(self) -> None:
+    def allocate(self, check: bool = True) -> None:
+        """`check` traces the model now, to refuse shapes that it cannot take."""
         self._check_no_views()
         if self._allocated:
             return
@@ -126,7 +129,7 @@ class Runner:
                 self.shapes.update(
                     zip((i.index for i in self.outputs), outline.shapes, strict=True)
                 )
-            else:
+            elif check or as_declared:
                 self._trace_shapes()
                 if as_declared and stateless and not self._index:
                     self._contents.remember([self._shape(info) for info in self.outputs])
@@ -137,8 +140,12 @@ class Runner:
     def _trace_shapes(self) -> None:
         from fusewright.frontends.tflite.inference import infer_shapes
 
-        given = [self.shapes[info.index] + (2,) * info.is_complex for info in self.inputs]
-        found = infer_shapes(self.model.source.network(), given)
+        given = tuple(self.shapes[info.index] + (2,) * info.is_complex for info in self.inputs)
+        if given not in self._inferred:
+            if len(self._inferred) >= _REMEMBERED_SHAPES:
+                self._inferred.clear()
+            self._inferred[given] = infer_shapes(self.model.source.network(), given)
+        found = self._inferred[given]
         for info in self.subgraph.tensors:
             if (shape := found.get(info.key)) is not None:
                 self.shapes[info.index] = shape[: len(shape) - info.is_complex]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from flatbuffers import flexbuffers
 
-from fusewright.core.dtypes import HostArray
+from fusewright.core.dtypes import I8, HostArray
 from fusewright.core.errors import ModelError, UnsupportedError
 from fusewright.frontends.custom import lowering
 from fusewright.frontends.tflite import control, operators, storage  # noqa: F401
@@ -42,7 +42,7 @@ CALLS = {
     "STABLEHLO_COMPOSITE": ("DecompositionSubgraphIndex",),
 }
 STATE_OPERATORS = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
-# Where these read a DEQUANTIZE of constant integers, they take the integers, which stay packed.
+# Where these read a DEQUANTIZE of int8 constants, they take the integers, which stay packed.
 _WEIGHTS_AT = {
     "BATCH_MATMUL": 1, "CONV_2D": 1, "DEPTHWISE_CONV_2D": 1, "EMBEDDING_LOOKUP": 1,
     "FULLY_CONNECTED": 1, "TRANSPOSE_CONV": 1,
@@ -176,8 +176,9 @@ class Builder:
             inputs[at] = body.packed.get(weights, weights)
             node = replace(node, inputs=tuple(inputs))
         lower, rule = bind(node), RULES[node.kind]
-        if node.kind == "DEQUANTIZE" and inputs[0] and inputs[0].is_quantized:
-            body.packed[node.output] = inputs[0]
+        source = inputs[0] if node.kind == "DEQUANTIZE" else None
+        if source and source.is_quantized and source.dtype == I8 and source.data is not None:
+            body.packed[node.output] = source
         if rule.memory:
             name = self._declare(body, f"@{body.index}:operator {node.index}", rule.memory(node))
             self._emit(body, node, lower, [name], [name])

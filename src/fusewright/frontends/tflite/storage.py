@@ -41,9 +41,9 @@ def _values(name: str, raw: HostArray, kind: str, count: int) -> HostArray:
     raw = raw[:size].view(U8)
     if bits < 8:  # The first element lies in the lowest bits.
         aligned = raw[:, None] << np.arange(8 - bits, -1, -bits, dtype=U8)
-        return (aligned.view(dtype) >> (8 - bits)).ravel()[:count]
+        return np.ravel(aligned.view(dtype) >> (8 - bits))[:count]
     if kind == "BFLOAT16":
-        return (raw.view(U16).astype(U32) << 16).view(F32)
+        return np.asarray(raw.view(U16).astype(U32) << 16).view(F32)
     return raw != 0 if dtype == BOOL else raw.view(dtype)
 
 

@@ -57,7 +57,9 @@ class TensorInfo:
 
     @property
     def is_quantized(self) -> bool:
-        return self.quantization is not None and self.dtype in (I8, U8, I16)
+        """Converters give some plain integers a scale of zero."""
+        found = self.quantization
+        return found is not None and self.dtype in (I8, U8, I16) and found.extremes[1] != 0
 
     @property
     def host_dtype(self) -> DType:

@@ -5,6 +5,7 @@ from fusewright.frontends.tflite.operators import (  # noqa: F401
     creation,
     custom,
     detection,
+    hashing,
     indexing,
     integer_arithmetic,
     integer_layers,

@@ -228,11 +228,6 @@ def widen(x: Stored) -> Tensor:
     return dequantize(x.tensor, x.info)
 
 
-@lowers("QUANTIZE")
-def narrow(x: Tensor) -> Tensor:
-    return x
-
-
 @lowers("FAKE_QUANT")
 def fake_quantize(x: Tensor, *, min: float, max: float, num_bits: int) -> Tensor:
     if not 1 <= num_bits <= 30 or not min < max:

@@ -48,7 +48,7 @@ def sequence(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     if step == 0 or (last != first and (last > first) != (step > 0)):
         raise ModelError(f"steps of {step} do not lead from {first} to {last}")
     count = math.ceil((last - first) / step) if real else -((first - last) // step)
-    return ops.astype(ops.arange(count), start.dtype) * step + first
+    return ops.add(ops.astype(ops.arange(count), start.dtype) * step, first)
 
 
 @lowers("ONE_HOT", moves=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusewright.core.dtypes import F32, I32, I64
+from fusewright.core.dtypes import F32, I8, I32, I64
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import product
 from fusewright.frontends.tflite.operators.arithmetic import require_alike
-from fusewright.frontends.tflite.quantization import Stored, uniform
+from fusewright.frontends.tflite.quantization import Stored, dequantize, uniform
 from fusewright.frontends.tflite.registry import Ints, lowers
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
@@ -44,9 +44,13 @@ def gather_nd(x: Tensor, indices: Tensor) -> Tensor:
 
 @lowers("EMBEDDING_LOOKUP")
 def embedding_lookup(ids: Tensor, table: Stored, *, node: Node) -> Tensor:
-    rows = ops.take(table.tensor, ids, wrap=False)
-    if not table.info.is_quantized or node.output.dtype.kind != "f":
+    rows, found = ops.take(table.tensor, ids, wrap=False), table.info.quantization
+    if found is None or not table.info.is_quantized or node.output.dtype.kind != "f":
         return rows
+    if len(found.scales) > 1 and found.axis:
+        return ops.take(dequantize(table.tensor, table.info), ids, wrap=False)
+    if table.info.type == "UINT8" and not found.zero_points.any():
+        rows = ops.astype(rows, I8)  # Early converters labelled symmetric weights unsigned.
     scales, zeros = map(uniform, table.per_channel(0))
     scale, zero = (
         ops.take(ops.constant(each.reshape(-1, *[1] * (table.tensor.ndim - 1))), ids, wrap=False)
@@ -78,7 +82,9 @@ def sparse_embedding_lookup(
 @lowers("SCATTER_ND", moves=True)
 def scatter_nd(indices: Tensor, updates: Tensor, shape: Ints) -> Tensor:
     summed = ops.astype(updates, I32) if updates.dtype.kind == "b" else updates
-    total = ops.scatter_nd(ops.full(shape, 0, summed.dtype), indices, summed, "add", wrap=False)
+    total = ops.scatter_nd(
+        ops.full(tuple(shape), 0, summed.dtype), indices, summed, "add", wrap=False
+    )
     return ops.astype(total, updates.dtype)
 
 

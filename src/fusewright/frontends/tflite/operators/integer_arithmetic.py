@@ -14,6 +14,7 @@ from fusewright.frontends.tflite.quantization import (
     activation_limits,
     limits,
     parameters,
+    quantize,
     stored_limits,
 )
 from fusewright.frontends.tflite.registry import lowers
@@ -125,8 +126,10 @@ def compare(a: Stored, b: Stored, *, node: Node) -> Tensor:
     )
 
 
-@lowers("QUANTIZE", integer=True)
+@lowers("QUANTIZE")
 def requantize(x: Stored, *, node: Node) -> Tensor:
+    if x.tensor.dtype.kind == "f":
+        return quantize(x.tensor, node.output)
     ratio = _ratio(node, x.scale)
     return centred_map(lambda v: rescale(v, ratio, span(x)), [x], node)
 

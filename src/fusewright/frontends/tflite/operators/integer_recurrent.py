@@ -50,7 +50,7 @@ def _narrow(x: Tensor, dtype: np.dtype[np.generic] = I16) -> Tensor:
 
 
 def _clipped(x: Tensor, limit: float, scale: float) -> Tensor:
-    steps = int(min(np.float32(limit) / np.float32(scale), INTEGER_RANGES[x.dtype][1]))
+    steps = int(min(float(np.float32(limit) / np.float32(scale)), INTEGER_RANGES[x.dtype][1]))
     return ops.clip(x, -steps, steps) if steps > 0 else x
 
 
@@ -115,7 +115,7 @@ def lstm(
         emitted = gate(3, sums[3], c) * tabulated(c, _curve(True, 15 + power), I16)
         h = _narrow(_rescaled(emitted, float(np.float32(2.0**-30 / inner_scale))) + inner_zero, I8)
         if cell.projection:
-            bias = cell.projection_bias and cell.projection_bias.tensor
+            bias = cell.projection_bias.tensor if cell.projection_bias else None
             h = _products(Stored(h, node.intermediates[4]), [cell.projection], bias, [hidden.scale])
             h = _clipped(_narrow(h + hidden.zero_point, I8), proj_clip, parameters(node.output)[0])
         return [h, c]

@@ -143,7 +143,7 @@ def _integer_layer(
 ) -> Tensor:
     if bias is not None and bias.tensor.dtype not in (I32, I64):
         raise ModelError(f"a quantised layer cannot have a bias of {bias.tensor.dtype}")
-    total = accumulate(product, x, weights, bias and bias.tensor)
+    total = accumulate(product, x, weights, bias.tensor if bias else None)
     out_scale, out_zero = parameters(node.output)
     least, most = activation_limits(activation, node.output)
     reals = x.scale * weights.per_channel(product.axis)[0].astype(F64) / out_scale

@@ -264,7 +264,7 @@ def bidirectional_lstm(
     time_major: bool = True,
 ) -> list[Tensor]:
     given = present(operands[38])
-    auxiliary, layers = given and by_time(real(given), time_major), []
+    auxiliary, layers = by_time(real(given), time_major) if given else None, []
     for side in (0, 1):
         cell = Cell.of(operands[17 * side : 17 * side + 17], (), cell_clip, proj_clip)
         extra = [w for gate in cell.gates if (w := present(operands[39 + 4 * side + gate]))]

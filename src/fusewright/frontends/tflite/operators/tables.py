@@ -94,9 +94,13 @@ def function_of_one(x: Stored, *, node: Node) -> Tensor:
 
 @lowers("GELU", integer=True)
 def gelu(x: Stored, *, approximate: bool, node: Node) -> Tensor:
-    return _function_table(
-        _rounded(lambda v: ops.gelu(ops.constant(v), approximate).known()), x, node
-    )
+    def function(v: HostArray) -> HostArray:
+        if approximate:
+            inner = math.sqrt(2 / math.pi) * (v + 0.044715 * _rounded(lambda u: u**3)(v))
+            return np.asarray(0.5 * v * (1 + _rounded(np.tanh)(inner)))
+        return np.asarray(0.5 * v * _rounded(np.vectorize(math.erfc))(v * -math.sqrt(0.5)))
+
+    return _function_table(function, x, node)
 
 
 @lowers("LOG", integer=True)
@@ -158,9 +162,9 @@ def _wide_sigmoid(scale: float, tanh: bool) -> HostArray:
     height = (knots[inside] << bits) + offset * np.diff(knots)[inside]
     if tanh:
         height = np.where(piece > 254, 0xFFFF << 8, height) - (1 << 23)
-        return np.where(position >= 0, height + 128, 127 - height) >> 8
+        return np.asarray(np.where(position >= 0, height + 128, 127 - height) >> 8)
     height = np.where(piece > 254, 0x7FFF << 10, height)
-    return np.where(position >= 0, height + 512, (1 << 25) + 511 - height) >> 10
+    return np.asarray(np.where(position >= 0, height + 512, (1 << 25) + 511 - height) >> 10)
 
 
 @lowers("HARD_SWISH", integer=True)
@@ -176,7 +180,7 @@ def hard_swish(x: Stored, *, node: Node) -> Tensor:
         return min((int(multiplier.mantissa) + (1 << 15)) >> 16, 0x7FFF), int(multiplier.exponent)
 
     def times(values: HostArray, mantissa: int) -> HostArray:
-        return (values * mantissa + (1 << 14)) >> 15
+        return np.asarray((values * mantissa + (1 << 14)) >> 15)
 
     def shifted(values: HostArray, count: int) -> HostArray:
         return np.clip(round_half_away(values * 2.0**count), *INTEGER_RANGES[I16]).astype(I64)
