@@ -79,6 +79,9 @@ def litert_gpu_function(path: str, precision: str) -> Any:
             gpu_options=litert.GpuOptions(enforce_f32=precision == "fp32"),
         ),
     )
+    used = model.get_delegation_metrics()["accelerators"]
+    if not any("GPU" in each["accelerator_name"] and each["delegated_node_count"] for each in used):
+        raise RuntimeError("LiteRT runs none of the model on a GPU")
     inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
     details = [buffer.get_tensor_details() for buffer in outputs]
     kinds = [(int(np.prod(each["shape"])), np.dtype(each["dtype"]).type) for each in details]
@@ -129,7 +132,7 @@ def onnxruntime_webgpu(workload: Exported, layout: str, captures: bool) -> Conte
     binding.bind_ortvalue_output("y", y)
 
     def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        x.update_inplace(onnxruntime.OrtValue.ortvalue_from_numpy(arrays[0]))
+        x.update_inplace(arrays[0])
         session.run_with_iobinding(binding)
         return binding.copy_outputs_to_cpu()
 

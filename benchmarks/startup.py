@@ -43,10 +43,12 @@ def _printed(script: str, *arguments: str, **environment: str) -> float:
 
 def first_result(workload: CorpusModel, device: str | None, is_warm: bool) -> Contender:
     """Without a device it is LiteRT's GPU accelerator. The process's exit is not counted."""
-    script = (
-        f"{_TWO_CORES * (device == 'cpu')}import sys, time, numpy\nshape = {workload.inputs()[0].shape}"
-        f"{_OURS if device else _LITERT}print(time.time())"
-    )
+    script = "\n".join([
+        _TWO_CORES if device == "cpu" else "",
+        f"import sys, time, numpy\nshape = {workload.inputs()[0].shape}",
+        _OURS if device else _LITERT,
+        "print(time.time())",
+    ])  # fmt: skip
 
     def elapsed(**environment: str) -> float:
         start = time.time()
