@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.command import fusewright
 
-PAGES = ["models", "devices", "precision", "cli", "export", "batch-jobs", "limits"]
+PAGES = ["models", "devices", "precision", "cli", "export", "batch-jobs", "limits", "onnxruntime"]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -77,6 +77,11 @@ def test_a_killed_worker_loses_and_repeats_no_row(tmp_path, cpu, missing):
     (tmp_path / "model.onnx").write_bytes(dense((1, 8)))
     command = [*isolated, "sh", "-c", 'ip link set lo up && "$@"', "sh", sys.executable, "-c", JOB]
     environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0"}
+    # Each of Ray's processes imports thousands of modules, so they share their bytecode.
+    environment |= {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(tmp_path / "bytecode"),
+    }
     with tempfile.TemporaryDirectory() as short:  # Ray's socket paths have a length limit.
         subprocess.run([*command, tmp_path, short], env=environment, check=True, timeout=400)
     ids, ys = zip(*sorted(json.loads(Path(tmp_path, "results.json").read_text())), strict=True)

@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache as memoized
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -77,7 +77,7 @@ class Stage:
         key: str | None = None,
         ready: Compiled | None = None,
     ) -> None:
-        self._locate = locate
+        self._position = memoized(locate)
         self._options = options
         self._key = key
         self._ready = ready
@@ -87,10 +87,6 @@ class Stage:
         self.pins: tuple[int, ...] = ()  # The values whose contents select a variant.
         if key and (entry := cache.read(cache.key(key, "pins"))):
             self.pins = tuple(json.loads(entry))
-
-    @cached_property
-    def position(self) -> Position:
-        return self._locate()
 
     def variant_for(self, values: Sequence[Any]) -> tuple[Variant, dict[str, int]]:
         """The variant that serves these values, and its symbols' values."""
@@ -175,7 +171,7 @@ class Stage:
         from fusewright.execution.building import trace_for
 
         target = None if evaluated else options.target
-        traced = trace_for(target, self.position, signature, pinned, self._may_pin)
+        traced = trace_for(target, self._position(), signature, pinned, self._may_pin)
         segment, handover = traced.segment, traced.segment.handover
         if not serves(traced.outline):
             return None
