@@ -7,7 +7,17 @@ from pathlib import Path
 import pytest
 from support.command import fusewright
 
-PAGES = ["models", "devices", "precision", "cli", "export", "batch-jobs", "limits", "onnxruntime"]
+PAGES = [
+    "models",
+    "devices",
+    "precision",
+    "cli",
+    "export",
+    "batch-jobs",
+    "limits",
+    "onnxruntime",
+    "litert",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)
