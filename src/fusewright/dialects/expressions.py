@@ -33,7 +33,7 @@ from fusewright.core.errors import UnsupportedError
 from fusewright.core.extent import evaluate
 from fusewright.core.target import Target
 from fusewright.dialects.usage import Usage
-from fusewright.lang.values import Value, const, node, substitute, walk
+from fusewright.lang.values import Value, const, node, splat, substitute, walk
 
 _LONGEST_INLINE = 72
 _UNSIGNED = {I32: U32, I64: U64}
@@ -166,7 +166,7 @@ class ExpressionPrinter:
 
         if op not in EXPANSIONS:
             raise UnsupportedError(f"{self.target.dialect} kernels lack {op} of {args[-1].dtype}")
-        return EXPANSIONS[op](*args)
+        return splat(EXPANSIONS[op](*args), value.width)  # It may fold to a scalar.
 
     def _rewrite_signed(self, value: Value) -> Value | None:
         op, dtype, width, args = value.op, value.dtype, value.width, value.args
