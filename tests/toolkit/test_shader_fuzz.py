@@ -36,6 +36,9 @@ WRITABLE = {
     "most": Object(np.zeros(3, np.int32), "read_write", lanes=1),
     "kept": Object(np.ones((2, 2, 3, 4)), "write"),
 }
+MAIN = """MAIN_FUNCTION($0) { int X = GLOBAL_ID_0, Y = GLOBAL_ID_1, S = GLOBAL_ID_2;
+    if (X >= args.dst.Width()) return; FLT4 v = args.src.Read(X, Y, S) * args.w.Read(S);
+    args.dst.Write(v.x > 0 ? v : v.wzyx * args.gain, X, Y, S); {"""
 TARGETS = ["metal", "gles", "webgpu", "opencl", "cuda", "cpu"]
 ODDITIES = [
     "0",
@@ -68,6 +71,7 @@ def seeds():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 texts |= {node.value, f"vec4 x = value_0; value_0 = {node.value};"}
+                texts.add(f"{MAIN} {node.value} }} }}")
     valid = [text for text in sorted(texts) if ";" in text and is_valid(text)]
     return [re.findall(r"[\w.]*\d[\w.]*|\w+|\s+|[-+*/<>=!&|]+|.", text) for text in valid]
 
@@ -101,6 +105,13 @@ def mutated(rng, corpus):
     return "".join(tokens)
 
 
+def compare(alone, fused, arrays):
+    try:
+        np.testing.assert_allclose(fused(*arrays), alone, 1e-4, 1e-5)
+    except fw.Error as error:
+        raise AssertionError("it runs only on its own") from error
+
+
 def exercise(rng, text):
     """Whether the text was accepted."""
     options = {
@@ -116,8 +127,9 @@ def exercise(rng, text):
         if not re.search(r"\b(for|while)\b", text):  # The loop may have become endless.
             shape = rng.choice([(1, 2, 3, 4), (2, 2, 3, 5), (3, 1), (2, 1, 10)])
             arrays = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
-            alone, fused = shader(*arrays), fw.fuse(shader, "numpy")(*arrays)
-            np.testing.assert_allclose(fused, alone, 1e-4, 1e-5)
+            alone = shader(*arrays)
+            if not any(name in text for name in WRITABLE):
+                compare(alone, fw.fuse(shader, "numpy"), arrays)
     except fw.Error:
         return False
     except Exception as error:
