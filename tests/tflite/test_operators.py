@@ -6,11 +6,17 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 from support import operator_cases, quantized_cases
-from support.flatbuffer import File, compare, run
+from support.flatbuffer import File, compare, reference, run
+from support.graphs import CUDA, run_checked
 from support.random_graphs import random_graph
 
 import fusewright as fw
+from fusewright.frontends.tflite import read
 from fusewright.frontends.tflite.registry import INTEGER_RULES, RULES
+from fusewright.graph import fft, ops
+from fusewright.graph.network import inline
+from fusewright.graph.rewrites import optimize
+from fusewright.graph.tensor import Graph, placeholder
 
 CASES = operator_cases.CASES | quantized_cases.CASES
 # Integer arithmetic is where drivers differ most.
@@ -113,8 +119,6 @@ def test_shape_arithmetic_lets_new_sizes_reuse_kernels(cpu, graph):
 
 @pytest.mark.parametrize("length", [1, 7, 128, 131, 400, 2048, 3 * 2**15])
 def test_fourier_transforms_of_any_length(graph, length):
-    from fusewright.graph import fft, ops
-
     z = graph.random([2, length], "complex64")
     parts = ops.constant(z.real), ops.constant(z.imag)
     for ours, expected in [
@@ -131,3 +135,15 @@ def test_the_list_of_operators_is_current(request):
     root = request.config.rootpath
     page = runpy.run_path(root / "scripts" / "list_operators.py")["page"]()
     assert (root / "docs" / "operators.md").read_text().startswith(page.partition("## ONNX")[0])
+
+
+@pytest.mark.parametrize("name", ["convolutions-int8", "convolutions-uint8", "dense-int8"])
+def test_tensor_core_schedules_are_exact(name, graph):
+    """CUDA's kernels, run by the checking interpreter."""
+    CASES[name][0](graph)
+    content, arrays = graph.file.bytes(), [feed() for feed in graph.feeds]
+    inputs = [placeholder(f"x{number}", x.shape, x.dtype) for number, x in enumerate(arrays)]
+    results = {f"y{number}": y for number, y in enumerate(inline(read(content), inputs))}
+    ours = run_checked(CUDA, optimize(Graph(inputs, results)), arrays)
+    for pair in zip(ours, run(reference(model_content=content), arrays), strict=True):
+        np.testing.assert_array_equal(*pair)
