@@ -33,8 +33,10 @@ from fusewright.lang.values import (
     as_value,
     assume,
     cast,
+    common_width,
     const,
     select,
+    splat,
 )  # fmt: skip
 from fusewright.lang.writer import Writer
 
@@ -231,7 +233,10 @@ class VariableTable:
         return registers
 
     def write(self, tensor: Tensor, coords: Coords, value: Operand, mask: Value) -> None:
-        self.array(tensor, writes=True).store(flatten(coords, tensor.shape), value, mask)
+        if mask is not FALSE:
+            index = flatten(coords, tensor.shape)  # A reshape drops the lanes along an axis of one.
+            lanes = common_width((index, mask))
+            self.array(tensor, writes=True).store(splat(index, lanes), value, mask)
 
     def _write_part(
         self,

@@ -56,8 +56,6 @@ class Array:
         self._check_writable()
         position, valid = cast(index, I32) + self.offset, cast(mask, BOOL)
         stored = cast(cast(value, self.dtype), self._stored)
-        if stored.width > position.width and valid.width == stored.width:
-            position = splat(position, stored.width)  # Lanes that a view maps to one place.
         if stored.width > position.width:
             raise KernelError(f"{stored.width} lanes cannot be stored at {position.width} indices")
         for lane, width, start, part in self._accesses(position, valid, stored.width):
