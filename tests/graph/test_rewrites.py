@@ -188,6 +188,30 @@ def test_channel_first_networks_transpose_only_at_their_ends(name, batch):
     assert [t.shape[-2:] for t in inner] == ([(4, 2)] if name == "shuffle" else [])
 
 
+def test_a_large_group_norm_keeps_channels_last():
+    def model(x):
+        y = conv_first(x, 8)
+        rows = ops.layer_norm(y.reshape(1, 2, -1)) * normal(2, 1) + normal(2, 1)
+        return conv_first(ops.silu(rows.reshape(y.shape) * normal(8, 1, 1)), 3)
+
+    assert kinds(model, (1, 3, 48, 48))["Transpose"] == 2
+
+
+def test_a_norm_that_the_model_keeps_in_double_precision_stays_so():
+    tensors = rewritten(lambda x: torch_norm(x.astype(np.float64)), (2, 16))
+    assert not any(t.dtype == F32 for t in tensors[1:])
+
+
+def test_products_of_a_half_precision_model_merge():
+    def model(x):
+        q, k = (
+            (x @ normal(n, 8)[:8].astype(F16)).astype(F16) + normal(8).astype(F16) for n in (8, 9)
+        )
+        return (q @ k.T).astype(F16)
+
+    assert kinds(model, normal(4, 8).astype(F16))["MatMul"] == 2
+
+
 def test_a_dense_layer_takes_over_the_last_transpose():
     found = kinds(lambda x: conv_first(x, 8).reshape(2, -1) @ normal(8 * 30, 7), (2, 3, 6, 5))
     assert found["Transpose"] == 1
@@ -220,6 +244,12 @@ def half_rms_norm(x):
     return (half.astype(F32) * (1 / ops.sqrt(variance + 1e-6))).astype(F16)
 
 
+def widened_norm(x):
+    half = x.astype(F16)
+    centred = (half - ops.mean(half, -1, keepdims=True)).astype(np.float64)
+    return (centred / ops.sqrt(ops.mean(centred**2, -1, keepdims=True) + 1e-5)).astype(F16)
+
+
 def plain_softmax(x, axis=-1):
     weights = ops.exp(x - ops.max(x, axis, keepdims=True))
     return weights / ops.sum(weights, axis, keepdims=True)
@@ -239,6 +269,7 @@ FORMS = {
     "rms": (lambda x: x * ops.rsqrt(ops.mean(x * x, -1, keepdims=True) + 1e-6), p.Normalize),
     "rms by power": (lambda x: x * (ops.mean(x**2, -1, keepdims=True) + 1e-6) ** -0.5, p.Normalize),
     "half rms": (half_rms_norm, p.Normalize),
+    "widened": (widened_norm, p.Normalize),
     "softmax": (plain_softmax, p.Softmax),
     "middle softmax": (lambda x: plain_softmax(x, 1), p.Softmax),
     "log softmax": (plain_log_softmax, p.Softmax),
@@ -315,6 +346,11 @@ WEIGHINGS = {
     "two biases": lambda q, k, m: ops.softmax((q @ k + normal(2, 1, 1)) * 0.5 + m.astype(F32)),
     "safe": safe_weights,
     "flat batch": flat_batch_weights,
+    "windows": lambda q, k, m: ops.softmax(
+        ((q @ k + normal(2, 5, 5)).reshape(1, -1, 2, 5, 5) + normal(2, 1, 5, 5)).reshape(
+            -1, 2, 5, 5
+        )
+    ),
 }
 
 

@@ -84,10 +84,14 @@ def _softmax(op: p.Softmax, inputs: Sequence[Tensor]) -> Tensor:
 
 @decompose.register
 def _normalize(op: p.Normalize, inputs: Sequence[Tensor]) -> Tensor:
-    x = astype(inputs[0], register_dtype(inputs[0].dtype))
+    return normalized(op, inputs[0], [-1])
+
+
+def normalized(op: p.Normalize, x: Tensor, axes: Sequence[int]) -> Tensor:
+    x = astype(x, register_dtype(x.dtype))
     if op.center:
-        x = x - reductions.mean(x, -1, keepdims=True)
-    return x * rsqrt(reductions.mean(x * x, -1, keepdims=True) + op.epsilon)
+        x = x - reductions.mean(x, axes, keepdims=True)
+    return x * rsqrt(reductions.mean(x * x, axes, keepdims=True) + op.epsilon)
 
 
 @decompose.register

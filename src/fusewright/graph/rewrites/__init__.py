@@ -2,7 +2,7 @@
 
 from fusewright.graph.rewrites.composites import recognise_attention, recognise_functions
 from fusewright.graph.rewrites.engine import Rewriter
-from fusewright.graph.rewrites.layout import settle_views, sink_transposes
+from fusewright.graph.rewrites.layout import open_group_norms, settle_views, sink_transposes
 from fusewright.graph.rewrites.products import fold_norm_scales, fold_scales, merge_siblings
 from fusewright.graph.rewrites.slices import drop_unused_rows
 from fusewright.graph.rewrites.windows import fold_padding, recognise_dilation
@@ -14,6 +14,7 @@ _PASSES = (
     recognise_functions,
     recognise_attention,
     recognise_dilation,
+    open_group_norms,
     sink_transposes,
     settle_views,
     fold_padding,

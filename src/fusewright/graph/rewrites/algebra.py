@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from functools import reduce
 from typing import TypeAlias
 
+from fusewright.core.extent import same_shape
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
 from fusewright.graph.tensor import Tensor
@@ -129,6 +130,8 @@ def _step(step: Value, operands: list[Polynomial | None]) -> Polynomial | None:
             result = Polynomial.of(step.data)
         case "add" | "sub" | "mul":
             result = reduce(getattr(operator, step.op), args)
+        case "cast":
+            result = args[0]
         case "neg":
             result = args[0] * -1.0
         case "fma":
@@ -155,9 +158,11 @@ def operand(tensor: Tensor, value: Value) -> Tensor | None:
 
 
 def without_casts(tensor: Tensor) -> Tensor:
-    """The tensor behind any conversions between float16 and float32."""
-    while (value := formula_of(tensor)) is not None and value.op == "leaf":
-        if len(tensor.inputs) != 1 or repr(tensor.inputs[0].shape) != repr(tensor.shape):
+    """The tensor behind any conversions between float types."""
+    while (value := formula_of(tensor)) is not None and len(tensor.inputs) == 1:
+        value = value.args[0] if value.op == "cast" else value
+        is_copy = value.op == "leaf" and value.dtype.kind == "f"
+        if not is_copy or not same_shape(tensor.inputs[0].shape, tensor.shape):
             break
         [tensor] = tensor.inputs
     return tensor

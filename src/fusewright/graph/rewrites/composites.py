@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from fusewright.core.dtypes import F32, register_dtype
-from fusewright.core.extent import Extent, Symbolic, product, same, same_shape
+from fusewright.core.dtypes import F32, F64, register_dtype
+from fusewright.core.extent import Shape, Symbolic, product, same, same_shape
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
 from fusewright.graph.ops.composites import fits_one_kernel
@@ -63,6 +63,8 @@ def recognise_functions(rewriter: Rewriter) -> None:
             return None
         for seed, reach in [pending[source] for source in tensor.inputs if source in pending]:
             parts = seed.expansion.of(tensor).as_multiple(seed.core)
+            if parts and tensor.dtype == F64 and seed.make().dtype != F64:
+                parts = None  # Single precision will do only once the model narrows the result.
             if parts and seed.takes_scale:
                 return standing_for(tensor, seed.make() * parts[0].build() + parts[1].build())
             if parts and parts[0].is_close(1.0) and not parts[1].terms:
@@ -177,7 +179,7 @@ class _Scores:
     product: Tensor
     scale: float = 1.0
     biases: tuple[Callable[[], Tensor | float], ...] = ()
-    batch: tuple[Extent, ...] | None = None
+    batch: Shape | None = None
 
 
 def recognise_attention(rewriter: Rewriter) -> None:
@@ -254,11 +256,16 @@ def _scores(rewriter: Rewriter, tensor: Tensor, levels: int) -> _Scores | None:
             biases = [partial(lambda make, by: make() * by, make, scale) for make in inner.biases]
             if bias is None:
                 return _Scores(inner.product, inner.scale * scale, tuple(biases), inner.batch)
-            if inner.batch is None or same_shape(inner.batch, tensor.shape[:-2]):
-                return _Scores(
-                    inner.product, inner.scale * scale, (*biases, bias), tensor.shape[:-2]
-                )
+            if inner.batch is not None and not same_shape(inner.batch, tensor.shape[:-2]):
+                biases = [partial(_rebatched, b, inner.batch, tensor.shape[:-2]) for b in biases]
+            return _Scores(inner.product, inner.scale * scale, (*biases, bias), tensor.shape[:-2])
     return None
+
+
+def _rebatched(make: Callable[[], Tensor | float], old: Shape, new: Shape) -> Tensor:
+    bias = ops.as_tensor(make())
+    matrix = (1, 1, *bias.shape)[-2:]
+    return ops.reshape(ops.broadcast_to(bias, (*old, *matrix)), (*new, *matrix))
 
 
 def _score_step(

@@ -12,9 +12,12 @@ from dataclasses import replace
 from fusewright.core.extent import Extent, Shape, hint, product, same, same_shape
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
+from fusewright.graph.ops.composites import normalized
 from fusewright.graph.rewrites.engine import Rewriter
 from fusewright.graph.tensor import Tensor
 from fusewright.lang.formula import Formula
+
+_LONG_ROW = 8192
 
 
 def sink_transposes(rewriter: Rewriter) -> None:
@@ -27,6 +30,40 @@ def sink_transposes(rewriter: Rewriter) -> None:
         elif tensor in feeds_window and isinstance(tensor.op, p.LIGHT):
             feeds_window.update(tensor.inputs)
     rewriter.apply(lambda tensor: _sink(tensor, rewriter.visiting in feeds_window))
+
+
+def open_group_norms(rewriter: Rewriter) -> None:
+    """A large image's group norm becomes reductions, which can work on it with its channels last.
+
+    As a norm of rows it would be a few workgroups, each reading with a stride.
+    """
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        if not isinstance(tensor.op, p.Reshape) or tensor.ndim < 4:
+            return None
+        maps: list[Tensor] = []
+        [rows] = tensor.inputs
+        while isinstance(rows.op, p.Map) and rows.inputs and len(maps) < 4:
+            maps.append(rows)
+            rows = rows.inputs[0]
+        if not isinstance(rows.op, p.Normalize) or rows.ndim != 3:
+            return None
+        batch, groups, length = rows.shape
+        if hint(length) < _LONG_ROW or not same(batch, tensor.shape[0]) or tensor.shape[1] % groups:
+            return None
+        sides = [side for step in maps for side in step.inputs[1:]]
+        if not all(same_shape(side.shape[-2:], (groups, 1)) and side.ndim == 2 for side in sides):
+            return None
+        shape = (batch, groups, tensor.shape[1] // groups, *tensor.shape[2:])
+        y = normalized(rows.op, ops.reshape(rows.inputs[0], shape), range(2, len(shape)))
+        y = ops.astype(y, rows.dtype)
+        for step in reversed(maps):
+            spread = [ops.reshape(x, [groups, *[1] * (y.ndim - 2)]) for x in step.inputs[1:]]
+            y = ops.build(step.op, [y, *spread], shape, step.dtype)
+        return ops.reshape(y, tensor.shape)
+
+    if rewriter.contains(p.Normalize) and rewriter.contains(p.Conv):
+        rewriter.apply(rule)
 
 
 def settle_views(rewriter: Rewriter) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fusewright.core.dtypes import F16, F32, F64, HostArray, register_dtype
+from fusewright.core.dtypes import F16, F32, F64, DType, HostArray, register_dtype
 from fusewright.core.extent import same, same_shape
 from fusewright.graph import ops
 from fusewright.graph import primitives as p
@@ -40,7 +41,7 @@ class Affine:
         if formula_of(tensor) is None or len(moving) != 1 or not tensor.ndim:
             return None
         [x] = moving
-        if not x.dtype == tensor.dtype == F32 or not same_shape(x.shape, tensor.shape):
+        if not {x.dtype, tensor.dtype} <= {F16, F32} or not same_shape(x.shape, tensor.shape):
             return None
         if any(t is not x and not same(t.size, t.shape[-1]) for t in tensor.inputs if t.ndim):
             return None
@@ -58,13 +59,14 @@ class Affine:
     def after(self, inner: Affine) -> Affine:
         return Affine(inner.x, inner.scale * self.scale, inner.bias * self.scale + self.bias)
 
-    def build(self) -> Tensor:
+    def build(self, dtype: DType = F32) -> Tensor:
         scale, bias = (array.astype(F32) for array in (self.scale, self.bias))
-        if (scale == 1).all():
-            return self.x + bias if bias.any() else self.x
-        if not bias.any():
-            return self.x * scale
-        return ops.elementwise(maths.fma, self.x, scale, bias)
+        if (scale != 1).any() and bias.any():
+            return ops.elementwise(maths.fma, self.x, scale, bias, dtype=dtype)
+        if bias.any():
+            return ops.elementwise(operator.add, self.x, bias, dtype=dtype)
+        factor = scale if (scale != 1).any() else 1.0
+        return ops.elementwise(operator.mul, self.x, factor, dtype=dtype)
 
 
 def _evaluate(polynomial: Polynomial) -> HostArray:
@@ -103,7 +105,8 @@ def fold_scales(rewriter: Rewriter) -> None:
             return None
         inner = chains.get(step.x) if rewriter.is_private(step.x) else None
         whole = step if inner is None else step.after(inner)
-        if rewriter.visiting in exact and not _is_inexact(whole.x):
+        rounds = rewriter.visiting in exact or F16 in (step.x.dtype, tensor.dtype)
+        if rounds and not _is_inexact(whole.x):
             return None
         # A large offset would cancel after the multiplication, and take the low bits with it.
         cancels = inner is not None and (abs(whole.bias - step.bias) > _LARGEST_OFFSET).any()
@@ -119,7 +122,7 @@ def fold_scales(rewriter: Rewriter) -> None:
         elif inner is None and not _divides(tensor):
             chains[tensor] = whole
             return None
-        result = whole.build()
+        result = whole.build(tensor.dtype)
         if result is not whole.x:
             chains[rewriter.intern(result)] = whole
         return result
@@ -163,7 +166,7 @@ def fold_norm_scales(rewriter: Rewriter) -> None:
             others = [user for user in users[tensor] if not takes_scale(user)]
             is_residual = len(others) <= 1 and all(isinstance(u.op, p.Map) for u in others)
             affine = Affine.of(tensor) if is_residual and len(others) < len(users[tensor]) else None
-            if affine is not None:
+            if affine is not None and tensor.dtype == affine.x.dtype == F32:
                 moved[tensor] = affine
 
     def rule(tensor: Tensor) -> Tensor | None:
@@ -216,7 +219,7 @@ def merge_siblings(rewriter: Rewriter) -> None:
         branch = _branch(tensor, users, results)
         if _is_read_in_place(branch.end, users, results):
             key = (id(tensor.inputs[0]), tensor.op, repr(tensor.shape[:-1]), weights.dtype)
-            families.setdefault((*key, branch.activation), []).append(branch)
+            families.setdefault((*key, branch.activation, branch.end.dtype), []).append(branch)
     family_of = {b.end: family for family in families.values() if len(family) > 1 for b in family}
     if not family_of:
         return
@@ -244,7 +247,7 @@ def _branch(product: Tensor, users: dict[Tensor, list[Tensor]], results: set[Ten
         end, affine = after, step
     after = successor(end)
     if after is not None and isinstance(after.op, p.Map) and len(after.inputs) == 1:
-        is_alike = after.dtype == F32 and same_shape(after.shape, end.shape)
+        is_alike = after.dtype == end.dtype and same_shape(after.shape, end.shape)
         return _Branch(affine, after.op, after) if is_alike else _Branch(affine, None, end)
     return _Branch(affine, None, end)
 
@@ -270,7 +273,7 @@ def _merge(like: Tensor, family: Sequence[_Branch]) -> list[Tensor]:
         np.concatenate([np.broadcast_to(a, n) for a, n in zip(arrays, widths, strict=True)])
         for arrays in ([part.scale for part in parts], [part.bias for part in parts])
     )
-    whole = Affine(product, scale, bias).build()
+    whole = Affine(product, scale, bias).build(family[0].end.dtype)
     if family[0].activation is not None:
-        whole = ops.build(family[0].activation, [whole], whole.shape, F32)
+        whole = ops.build(family[0].activation, [whole], whole.shape, whole.dtype)
     return ops.split(whole, widths, -1)
