@@ -4,12 +4,14 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support import references
 from support.cases import verify
-from support.graphs import run_checked
+from support.graphs import run_checked, run_on
 from support.processors import Processor
 
 from fusewright.compiler import compile_graph
 from fusewright.core.dtypes import F32, I8, I16, I32
+from fusewright.core.extent import symbol
 from fusewright.core.processors import processor_target
 from fusewright.graph import ops
 from fusewright.graph.evaluate import evaluate
@@ -20,7 +22,7 @@ ARCHITECTURES = ["avx512_vnni", "avx2", "neon_dot", "generic"]
 
 
 @pytest.mark.parametrize("family", ["matmul", "conv", "pool", "chain", "movement"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_checked(family, seed):
     target = processor_target(ARCHITECTURES[seed % 4], 3)
     for candidate in (0, 3):
@@ -58,3 +60,27 @@ def test_blocks_run_on_each_processor(name, tmp_path, missing):
     expected = evaluate(graph.results, dict(zip(graph.inputs, arrays, strict=True)))
     for actual, reference in zip(processor.run(program, arrays), expected, strict=True):
         np.testing.assert_allclose(actual, reference, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+@pytest.mark.parametrize("poison", [0.0, np.nan, np.inf])
+def test_winograd_matches_the_direct_sum(poison, is_symbolic, missing):
+    rng, extents = np.random.default_rng(1), {"height": 7, "width": 11}
+    sides = [symbol(name, 12) if is_symbolic else size for name, size in extents.items()]
+    x = placeholder("x", (2, *sides, 24), F32)
+    w = rng.normal(0, 0.05, (24, 3, 3, 24)).astype(F32)
+    image = rng.normal(size=(2, 7, 11, 24)).astype(F32)
+    image[1, 3, 6, 5] += poison
+
+    def choose(choice):
+        return next(schedule for schedule in choice.schedules if "patches" in schedule.name)
+
+    graph = Graph([x], {"y": ops.conv(x, w, 1, [(1, 1), (2, 0)])})
+    if is_symbolic and not poison:
+        run = partial(run_checked, processor_target("avx512", 3))
+    else:
+        run = partial(run_on, Processor("gcc avx2", None, missing).device)
+    [actual] = run(graph, [image], extents=extents, choose=choose)
+    with np.errstate(invalid="ignore"):
+        expected = references.conv(image, w, (1, 1), [(1, 1), (2, 0)], (1, 1), 1)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)

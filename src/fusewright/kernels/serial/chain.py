@@ -15,6 +15,7 @@ from fusewright.kernels.serial.dense import dense
 from fusewright.kernels.serial.dots import dots
 from fusewright.kernels.serial.layout import Layout
 from fusewright.kernels.serial.stages import Input, Stage, Step, Stored, Tile, copy, shifted
+from fusewright.kernels.serial.winograd import winograd
 from fusewright.lang.indexing import Coords, flatten, reshape_coords, unflatten
 from fusewright.lang.values import TRUE, Operand, Value, const
 
@@ -43,6 +44,8 @@ def build(layout: Layout, steps: Sequence[Step], site: Site) -> None:
         stage = Stage(k, layer, steps[n], box, strip, held, emit)
         if layer.kind == "copy":
             copy(stage)
+        elif stage.step.patch:
+            winograd(stage, site)
         elif chain.by_dots and tile is None:
             dots(stage, site)
         else:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
-from fusewright.core.extent import hint
-from fusewright.kernels.serial.boxes import run_axis
+from fusewright.core.extent import hint, same
+from fusewright.kernels.serial.boxes import Size, run_axis
 from fusewright.kernels.serial.channelwise import UNROLLED_TAPS
 from fusewright.kernels.serial.dense import arithmetic
 from fusewright.kernels.serial.dots import line_of
 from fusewright.kernels.serial.layout import Chain, Layout
 from fusewright.kernels.serial.stages import Step, may_wrap
+from fusewright.kernels.serial.winograd import patch_sizes, scratch_elements
 
 CYCLES_PER_US = 3000
 _LATENCY = 4
@@ -20,6 +22,7 @@ _L1_BYTES = 24 << 10  # The parts of the caches that one kernel can count on.
 _L2_BYTES = 512 << 10
 _L2_BYTES_PER_CYCLE = 48
 _FAR_BYTES_PER_CYCLE = 14
+_FETCH, _STREAM, _REREAD, _TILE = 0.5, 0.15, 0.3, 2
 _CODE_CYCLES = 0.004  # Favours the shorter of two equally fast loops.
 
 
@@ -39,6 +42,7 @@ class Work:
     prologue: int
     epilogue: int
     needs_panel: bool
+    patches: tuple[int, ...]  # Winograd's, if it applies.
     outputs: int  # Of a `dots` stage, whose steps are whole vectors.
 
 
@@ -67,7 +71,8 @@ def describe(chain: Chain, n: int) -> Work:
         dilation, steps, window is not None and hint(window.before[-1]) > 0 and not is_padded,
         weight_bytes, layer.around.prologue_cost * (n == 0),
         layer.around.epilogue_cost + layer.around.epilogue_loads // 2,
-        layer.kind == "dense" and not layer.has_packed_weights, outputs,
+        layer.kind == "dense" and not layer.has_packed_weights,
+        () if is_padded or outputs else patch_sizes(layer), outputs,
     )  # fmt: skip
 
 
@@ -136,39 +141,73 @@ def _best_tile(
     )
 
 
+@dataclass(frozen=True)
+class _Option:
+    cycles: float
+    step: Step
+    weight_bytes: int
+    scratch_bytes: int = 0
+
+
+def _direct(layout: Layout, n: int, work: Work, sizes: Sequence[Size], reads: float) -> _Option:
+    chain, vectors = layout.chain, layout.vectors(n)
+    axis = run_axis(sizes, may_wrap(chain.layers[n]))
+    least, most = prod(s.least for s in sizes[axis:]), prod(s.most for s in sizes[axis:])
+    is_strip = n >= chain.first_sliced and not same(layout.counts[-1], 1)
+    line, run, across = _best_tile(work, least, most, vectors, is_strip)
+    steps = work.rows * work.taps * work.steps
+    weights = vectors * steps * work.weight_bytes
+    by_columns = work.kind == "dense" and (
+        work.needs_panel or weights > max(_L1_BYTES, min(reads, 4 * _L1_BYTES))
+    )
+    if by_columns and max(reads, weights * across / vectors) > _L2_BYTES:
+        line *= 1.3
+    step = Step(run, across, by_columns, rolls_epilogue=work.epilogue > 8 or steps >= 256)
+    return _Option(line * prod(size.most for size in sizes[:axis]), step, weights)
+
+
+def _winograd(layout: Layout, n: int, work: Work, outputs: int) -> _Option:
+    layer, (images, rows, columns) = layout.chain.layers[n], layout.sizes[n]
+    points, patches, width = (
+        outputs + 2,
+        -(-columns.most // outputs),
+        layout.chain.channels[n].width,
+    )
+    plain = replace(work, taps=1, is_masked=False, prologue=0, epilogue=0, weight_bytes=4 * width)
+    line = Size(rows.least * patches, rows.most * patches, False)
+    point = _direct(layout, n, plain, [line], 4 * line.most * work.steps)
+    inputs = (rows.most + work.rows - 1) * patches * -(-work.steps // width) * points
+    results = line.most * layout.vectors(n) * outputs
+    cycles = (
+        points * point.cycles + inputs * (4 + work.prologue) + results * (4 + work.epilogue / 2)
+    )
+    scratch = 4 * scratch_elements(layer, layout.sizes[n], outputs, layout.vectors(n) * width)
+    step = replace(point.step, patch=outputs)
+    return _Option(images.most * cycles, step, points * point.weight_bytes, scratch)
+
+
 def estimate(
     layout: Layout, works: tuple[Work, ...], moved: int
 ) -> tuple[float, list[Step]] | None:
     """Microseconds and each stage's step; None if the tiles would not stay in cache."""
     chain, rates = layout.chain, layout.chain.target.rates
     *outer, groups, strips = map(hint, layout.counts)
-    boxes = prod(outer)
+    boxes, first = prod(outer), chain.layers[0]
     tiles = [layout.tile_elements(n) * link.dtype.itemsize for n, link in enumerate(chain.links)]
-    if sum(tiles) > min(_L2_BYTES * 2, chain.target.max_shared_bytes) and len(works) > 1:
+    room = min(_L2_BYTES * _TILE, chain.target.max_shared_bytes) - sum(tiles)
+    if room < 0:
         return None
-    first = chain.layers[0]
     reads = hint(first.x.size) * first.x.dtype.itemsize / max(boxes * groups, 1)
-    inputs = [reads, *tiles]
-    is_cut = strips > 1 or not isinstance(chain.channels[-1].vectors, int)
     cycles, weights, steps = 30.0, 0, []
-    for n, (work, sizes) in enumerate(zip(works, layout.sizes, strict=True)):
-        axis, vectors = run_axis(sizes, may_wrap(chain.layers[n])), layout.vectors(n)
-        least, most = (
-            prod(getattr(size, end) for size in sizes[axis:]) for end in ("least", "most")
-        )
-        line, run, across = _best_tile(
-            work, least, most, vectors, is_cut and n >= chain.first_sliced
-        )
-        lines = prod(size.most for size in sizes[:axis])
-        own = vectors * work.rows * work.taps * work.steps * work.weight_bytes
-        by_columns = work.kind == "dense" and (
-            work.needs_panel or own > max(_L1_BYTES, min(inputs[n], 4 * _L1_BYTES))
-        )
-        if by_columns and max(inputs[n], own * across / vectors) > _L2_BYTES:
-            line *= 1.3
-        is_long = work.epilogue > 8 or work.rows * work.taps * work.steps >= 256
-        steps.append(Step(run, across, by_columns, is_long))
-        cycles, weights = cycles + lines * line, weights + own
+    for n, work in enumerate(works):
+        best = _direct(layout, n, work, layout.sizes[n], tiles[n - 1] if n else reads)
+        for other in (_winograd(layout, n, work, outputs) for outputs in work.patches):
+            if other.scratch_bytes <= room and other.cycles < best.cycles:
+                best = other
+        steps.append(best.step)
+        tiles.append(best.scratch_bytes)
+        room -= best.scratch_bytes
+        cycles, weights = cycles + best.cycles, weights + best.weight_bytes
     cycles += 2 * sum(size for size in tiles if size > _L1_BYTES) / _L2_BYTES_PER_CYCLE / 2
     is_crowded = sum(tiles) + weights * strips * groups + 2 * reads > _L2_BYTES * 1.5
     workgroups = max(boxes * groups * strips, 1)
@@ -180,9 +219,9 @@ def estimate(
     rereads = (
         reads * (strips - 1) * boxes * groups * (chain.first_sliced > 0 or first.kind == "dense")
     )
-    far = (moved + 0.3 * rereads + 0.5 * weights * fetches) / _FAR_BYTES_PER_CYCLE
+    far = (moved + _REREAD * rereads + _FETCH * weights * fetches) / _FAR_BYTES_PER_CYCLE
     far += workgroups * max(sum(tiles) - _L2_BYTES, 0) * 2 / _FAR_BYTES_PER_CYCLE
-    far += 0.15 * weights * workgroups / _L2_BYTES_PER_CYCLE
+    far += _STREAM * weights * workgroups / _L2_BYTES_PER_CYCLE
     each = cycles + far / workgroups
     rounds = -(-workgroups // rates.units) + 0.1 * (rates.units > 1)
     return rates.dispatch_us + rounds * each / CYCLES_PER_US, steps

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, prod
 
 import numpy as np
@@ -71,9 +72,17 @@ class Panel:
 Weights = Callable[[Sequence[Value]], Panel]
 
 
-def dense(stage: Stage, site: Site) -> None:
+def dense(
+    stage: Stage, site: Site, filters: Callable[[HostArray], HostArray] | None = None
+) -> None:
+    """`filters` stands in for `filters_of`."""
     how = arithmetic(stage.layer, stage.k.target)
-    weights = (_packed if stage.layer.has_packed_weights else _run_time)(stage, site, how)
+    if filters is not None:
+        weights = _packed(stage, site, replace(how, weights=stage.dtype), filters)
+    elif stage.layer.has_packed_weights:
+        weights = _packed(stage, site, how, partial(filters_of, stage.layer))
+    else:
+        weights = _run_time(stage, site)
     if stage.step.channels_outside:
         for vectors in stage.tiles():
             panel = weights(vectors)
@@ -160,23 +169,25 @@ def _taps(
             yield first_tap + tap, places
 
 
-def _packed(stage: Stage, site: Site, how: Arithmetic) -> Weights:
+def _packed(
+    stage: Stage, site: Site, how: Arithmetic, arrange: Callable[[HostArray], HostArray]
+) -> Weights:
     """Weights in the order of their use: [group, tile, tap, step, vector, lane, depth]."""
     layer, channels, across = stage.layer, stage.strip.channels, stage.step.across
     assert layer.weights is not None
     depth, width, total = int(layer.depth), channels.width, int(channels.vectors)
     steps, numbers = -(-depth // how.depth), channels.numbers()
-    groups, taps = layer.groups, layer.taps
+    taps = layer.taps
 
     def by_lane(data: HostArray) -> HostArray:
-        filters = filters_of(layer, data)
+        filters = arrange(data)
         extra = [(0, 0), (0, int(channels.is_masked)), (0, 0), (0, steps * how.depth - depth)]
         filters = np.pad(filters, extra) if np.any(extra) else filters
         return filters if numbers == [*range(filters.shape[1])] else filters[:, numbers]
 
     def pack(data: HostArray) -> HostArray:
-        lanes = by_lane(data).reshape(groups, total * width, taps * steps, how.depth)
-        packed = np.empty((groups, lanes[0].size), how.weights)
+        lanes = by_lane(data).reshape(-1, total * width, taps * steps, how.depth)
+        packed = np.empty((len(lanes), lanes[0].size), how.weights)
         for first in range(0, total * width, across * width):
             tile = lanes[:, first : first + across * width].swapaxes(1, 2)
             place = packed[:, first * lanes[0, 0].size :][:, : tile[0].size]
@@ -208,7 +219,7 @@ def _packed(stage: Stage, site: Site, how: Arithmetic) -> Weights:
     return weights
 
 
-def _run_time(stage: Stage, site: Site, how: Arithmetic) -> Weights:
+def _run_time(stage: Stage, site: Site) -> Weights:
     """Weights that another kernel computed. Those of a tile are gathered once if many rows wait."""
     k, layer, channels = stage.k, stage.layer, stage.strip.channels
     assert layer.weights is not None

@@ -6,28 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from fusewright.core.dtypes import DType, register_dtype
+from fusewright.core.dtypes import register_dtype
 from fusewright.core.extent import Extent, Shape, ceil_div, hint
 from fusewright.core.target import Target
 from fusewright.kernels.layers import Layer
 from fusewright.kernels.serial.boxes import Channels, Size, tile_counts
 from fusewright.kernels.serial.channelwise import centring
 from fusewright.kernels.serial.dense import arithmetic
-
-_CACHE_LINE = 64
-
-
-@dataclass(frozen=True)
-class Link:
-    """How a stage's result is held for the next."""
-
-    dtype: DType
-    shift: int
-
-    def pitch(self, channels: int) -> int:
-        """Whole words; and an odd number of lines, so that a run's rows fall in different sets."""
-        nbytes = -(-channels * self.dtype.itemsize // 4) * 4
-        return (nbytes + _CACHE_LINE * (nbytes % 256 == 0)) // self.dtype.itemsize
+from fusewright.kernels.serial.stages import Link
 
 
 @dataclass(frozen=True)

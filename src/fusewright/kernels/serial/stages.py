@@ -17,6 +17,21 @@ from fusewright.lang.indexing import Coords, flatten, inside, reshape_coords
 from fusewright.lang.values import TRUE, Operand, Value, as_value, cast, iota, splat
 from fusewright.lang.writer import Writer
 
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Link:
+    """How a stage's result is held for the next."""
+
+    dtype: DType
+    shift: int
+
+    def pitch(self, channels: int) -> int:
+        """Whole words; and an odd number of lines, so that a run's rows fall in different sets."""
+        nbytes = -(-channels * self.dtype.itemsize // 4) * 4
+        return (nbytes + _CACHE_LINE * (nbytes % 256 == 0)) // self.dtype.itemsize
+
 
 class Input(Protocol):
     """A stage's input, with `shift` added to every element. A padded one has no outside."""
@@ -88,9 +103,11 @@ class Step:
     across: int  # Vectors of channels.
     channels_outside: bool = False
     rolls_epilogue: bool = False
+    patch: int = 0  # Outputs of each patch, in Winograd's convolution.
 
     def __str__(self) -> str:
-        return f"{self.run}x{self.across}{' by columns' * self.channels_outside}"
+        patches = f" in patches of {self.patch}" if self.patch else ""
+        return f"{self.run}x{self.across}{' by columns' * self.channels_outside}{patches}"
 
 
 @dataclass(frozen=True)

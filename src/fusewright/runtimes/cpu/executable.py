@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from importlib import resources
@@ -19,7 +21,7 @@ from fusewright.runtimes.sharing import raise_error
 
 CACHE_LINE = 64
 # Copying a smaller array costs less than asking NumPy where it lies.
-DIRECT_BYTES = 32 << 10
+DIRECT_BYTES = 64 << 10
 
 # The pool's threads outlive every program, so its code is never unloaded.
 _pools: set[Library] = set()
@@ -94,17 +96,23 @@ class CpuMemory(Memory):
 class _Port:
     """An input or output. Its staging array serves whatever the kernels cannot use in place."""
 
-    __slots__ = ("address", "index", "is_direct", "staging")
+    __slots__ = ("_spare", "address", "index", "is_direct", "staging")
 
     def __init__(self, index: int, buffer: Buffer, block: HostArray) -> None:
         assert buffer.dtype is not None
         shape = tuple(map(int, buffer.shape))
         self.index, self.address = index, block.ctypes.data
-        self.staging = (
-            block[: prod(shape) * buffer.dtype.itemsize].view(buffer.dtype).reshape(shape)
-        )
-        # Kernels may touch a buffer's padding, which a caller's array does not have.
-        self.is_direct = DIRECT_BYTES <= self.staging.nbytes == block.nbytes
+        self.staging = block.view(buffer.dtype)[: prod(shape)].reshape(shape)
+        self.is_direct = self.staging.nbytes >= DIRECT_BYTES
+        self._spare: deque[HostArray] = deque(maxlen=1)
+
+    def fresh(self) -> HostArray:
+        """An array for the caller to own. Once dropped it serves again, as new pages are slow."""
+        block = self._spare.pop() if self._spare else aligned_bytes(self.staging.nbytes, np.empty)
+        # Every view of this array keeps it alive, since it does not rest on another array.
+        lent = np.frombuffer(block.data, self.staging.dtype)
+        weakref.finalize(lent, self._spare.append, block).atexit = False
+        return lent.reshape(self.staging.shape)
 
 
 class CpuExecutable(Executable):
@@ -158,9 +166,7 @@ class CpuExecutable(Executable):
         for port in self._outputs:
             result = port.staging
             if port.is_direct:
-                result = (
-                    aligned_bytes(result.nbytes, np.empty).view(result.dtype).reshape(result.shape)
-                )
+                result = port.fresh()
                 self._addresses[port.index] = result.ctypes.data
             results.append(result)
         self._run(self._plan)
