@@ -14,6 +14,7 @@ from fusewright.arrays import Array, to_device
 from fusewright.core.dtypes import F16, F32, F64, I32, DType, HostArray
 from fusewright.core.errors import InputError, KernelError
 from fusewright.core.specs import TensorSpec
+from fusewright.core.target import Target
 from fusewright.dialects import typical_target
 from fusewright.discovery import choose_device, requested_device
 from fusewright.execution.checks import checked_outputs
@@ -184,17 +185,17 @@ class Shader:
 
     # Source.
 
-    def export(self, target: str, **options: Any) -> Export:
+    def export(self, target: str | Target, **options: Any) -> Export:
         """The source for a target, and how to bind it. It needs no device.
 
         Metal takes `binding`, `scalars`, `first_buffer` and `first_texture`.
         """
         return export(self._snippet, target, self._scalar_values, **options)
 
-    def source(self, target: str, **options: Any) -> str:
+    def source(self, target: str | Target, **options: Any) -> str:
         return self.export(target, **options).source
 
-    def bindings(self, target: str, **options: Any) -> tuple[Slot, ...]:
+    def bindings(self, target: str | Target, **options: Any) -> tuple[Slot, ...]:
         return self.export(target, **options).bindings
 
     def _scalar_values(self, *shapes: tuple[int, ...]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The `args.` language, and the kernels that are exported for other people's host code."""
 
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import programs
 
 import fusewright as fw
 from fusewright.core.program import Binding, Dispatch, Program
+from fusewright.dialects import typical_target
 from fusewright.shader import Object, ShaderError
 
 PROLOGUE = """MAIN_FUNCTION($0) {
@@ -180,7 +182,7 @@ def test_metal_binds_in_the_specified_order():
     assert table(binding="argument_buffer") == list(zip(names, range(9), strict=True))
     source = shader.source("metal", binding="argument_buffer")
     assert "Uniforms U [[id(8)]]" in source and "kernel void ComputeFunction(" in source
-    assert "constant uint* m_dst2_buffer" in source or "constant float4* m_dst2_buffer" in source
+    assert "constant uint* m_dst2_buffer" in source
 
 
 def test_glsl_binds_textures_first_and_honours_precision():
@@ -189,6 +191,9 @@ def test_glsl_binds_textures_first_and_honours_precision():
     names = [slot.name for slot in shader.bindings("gles")]
     assert names == ["t_image2d", "input_data_0_buffer", "output_data_0_buffer", "w_buffer"]
     assert "precision mediump float" in shader.source("gles") and "rgba16f" in shader.source("gles")
+    mali = replace(typical_target("glsl"), readonly_buffers=False)
+    assert "readonly buffer" in shader.source("gles")
+    assert "readonly buffer" not in shader.source(mali)
     assert "mediump" not in fw.Shader("value_0 += 1.0;").source("gles")
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fusewright.core.dtypes import F16
 from fusewright.core.errors import KernelError
 from fusewright.core.program import Kernel, Scalar
+from fusewright.core.target import Target
 from fusewright.dialects.metal import Interface
 from fusewright.frontends.shader.describe import choice
 from fusewright.frontends.shader.snippet import Snippet, components
@@ -55,15 +56,17 @@ class Export:
 
 
 def export(
-    snippet: Snippet, target: str, values: Callable[..., Mapping[str, Any]], **metal: Any
+    snippet: Snippet, target: str | Target, values: Callable[..., Mapping[str, Any]], **metal: Any
 ) -> Export:
-    name = choice("target", target, _DIALECTS)
+    name = target.dialect if isinstance(target, Target) else target
+    name = choice("target", name, _DIALECTS)
     dialect = import_module(f"fusewright.dialects.{name}")
+    chosen = target if isinstance(target, Target) else dialect.TARGET
     if metal and name != "metal":
         raise KernelError(f"only Metal takes the options {', '.join(metal)}")
-    function = make_portable(exported(snippet, dialect.TARGET), dialect.TARGET)
+    function = make_portable(exported(snippet, chosen), chosen)
     options = [_interface(snippet, **metal)] if name == "metal" else []
-    printer = dialect.PRINTER(function, dialect.TARGET, {}, *options)
+    printer = dialect.PRINTER(function, chosen, {}, *options)
     printer.name = _ENTRIES.get(name, printer.name)
     printed = printer.print()
     kernel = printed.kernel
