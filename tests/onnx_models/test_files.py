@@ -63,6 +63,8 @@ def test_nodes_may_be_out_of_order():
 def test_opsets_out_of_range():
     with pytest.raises(fw.Error, match="Add with opset 6"):
         load(of_x("y = Add(x, x)", 6))
+    with pytest.raises(fw.Error, match="cannot be float32"):
+        load(of_x("y = BitwiseXor(x, x)", 14))(random(2, 3))
     with pytest.raises(fw.Error, match="upgrade onnx"):
         load(of_x("y = Add(x, x)", 999))
 

@@ -75,7 +75,10 @@ def hosts(*kinds: str) -> Callable[[Lowering], Lowering]:
 
 @lru_cache(maxsize=4096)
 def standard_schema(domain: str, kind: str, opset: int) -> Any:
-    return onnx.defs.get_schema(kind, opset, domain) if onnx.defs.has(kind, opset, domain) else None
+    """Or the newest, since ONNX Runtime takes some operators in opsets from before they came."""
+    if onnx.defs.has(kind, opset, domain):
+        return onnx.defs.get_schema(kind, opset, domain)
+    return onnx.defs.get_schema(kind, domain) if onnx.defs.has(kind, domain) else None
 
 
 @dataclass(frozen=True)
