@@ -14,7 +14,7 @@ from pathlib import Path
 from fusewright.core.dtypes import HostArray
 from fusewright.core.errors import DeviceError
 from fusewright.core.processors import processor_target
-from fusewright.core.program import Buffer, Program
+from fusewright.core.program import Buffer, Kernel, Program
 from fusewright.runtimes.base import Device, Memory
 from fusewright.runtimes.cpu.executable import CpuExecutable, CpuMemory, aligned_bytes
 from fusewright.runtimes.cpu.toolchain import Toolchain, usable_cores
@@ -61,6 +61,9 @@ class CpuDevice(Device):
             index: self._constant(program.buffers[index]) for index in program.indices("constant")
         }
         return CpuExecutable(self.toolchain, self.threads, program, owned, state)
+
+    def anticipate(self, kernel: Kernel) -> None:
+        self.toolchain.anticipate(kernel.source)
 
     def synchronize(self) -> None:
         """Every run has finished by the time it returns."""

@@ -9,13 +9,13 @@ import shlex
 import subprocess
 import tempfile
 import weakref
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from fusewright.core import cache
 from fusewright.core.errors import DeviceError
-from fusewright.runtimes.sharing import compile_all
+from fusewright.runtimes.sharing import anticipate, compile_all
 
 # Memory is untyped, only an explicit `fma` is fused, and kernels come vectorised already.
 FLAGS = (
@@ -53,6 +53,18 @@ def _dlclose(handle: ctypes.c_void_p) -> None:
     ctypes.CDLL(None).dlclose(handle)
 
 
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="fusewright-") as name:
+            yield Path(name)
+    except OSError as error:
+        raise DeviceError(
+            f"cannot load compiled kernels ({error}): "
+            "set TMPDIR to a folder where programs may be written and run"
+        ) from error
+
+
 class Toolchain:
     """`command` builds for this very processor unless it names another with `-march` or `-mcpu`."""
 
@@ -67,30 +79,29 @@ class Toolchain:
         self.identity = cache.key(*self.command, *FLAGS, *sorted(definitions.splitlines()))
         self._loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 
+    def anticipate(self, source: str) -> None:
+        if source not in self._loaded:
+            anticipate(source, self.identity, self._build)
+
     def load(self, sources: Sequence[str]) -> list[Library]:
         """A library for each source, from memory, from the disk cache, or built in parallel."""
         libraries = {text: known for text in sources if (known := self._loaded.get(text))}
         if absent := [text for text in dict.fromkeys(sources) if text not in libraries]:
-            try:
-                with tempfile.TemporaryDirectory(prefix="fusewright-") as scratch:
-                    binaries = compile_all(absent, self.identity, partial(self._build, scratch))
-                    for source, binary in zip(absent, binaries, strict=True):
-                        # The loader knows a library by its path, so the path must tell them apart.
-                        path = Path(scratch, f"{cache.key(source)}.so")
-                        path.write_bytes(binary)
-                        libraries[source] = self._loaded[source] = Library(path)
-            except OSError as error:
-                raise DeviceError(
-                    f"cannot load compiled kernels ({error}): "
-                    "set TMPDIR to a folder where programs may be written and run"
-                ) from error
+            binaries = compile_all(absent, self.identity, self._build)
+            with _scratch_folder() as scratch:
+                for source, binary in zip(absent, binaries, strict=True):
+                    # The loader knows a library by its path, so the path must tell them apart.
+                    path = scratch / f"{cache.key(source)}.so"
+                    path.write_bytes(binary)
+                    libraries[source] = self._loaded[source] = Library(path)
         return [libraries[source] for source in sources]
 
-    def _build(self, scratch: str, source: str) -> bytes:
-        path = Path(scratch, cache.key(source))
-        options = ["-pipe", "-fPIC", "-shared", "-x", "c", "-", "-o", str(path), "-pthread", "-lm"]
-        self._run([*FLAGS, *options], source)
-        return path.read_bytes()
+    def _build(self, source: str) -> bytes:
+        with _scratch_folder() as scratch:
+            path = scratch / "kernel.so"
+            options = ["-pipe", "-fPIC", "-shared", "-x", "c", "-", "-o", str(path)]
+            self._run([*FLAGS, *options, "-pthread", "-lm"], source)
+            return path.read_bytes()
 
     def _run(self, arguments: Sequence[str], source: str) -> str:
         try:
