@@ -99,6 +99,15 @@ def test_half_precision_accumulates_and_normalises_in_single(device, graph):
     compare(g, device, precision="fp16")
 
 
+def test_half_precision_keeps_the_scales_of_packed_weights(device, graph):
+    """The unscaled sums are past half's range, and the scales are below it."""
+    g = graph
+    weights = g.constant(g.random([8, 512], "int8", 100, 127), q=(np.linspace(1e-8, 2e-8, 8), 0))
+    x = g.input([3, 512], low=500, high=1000)
+    g.check("FULLY_CONNECTED", x, g.op("DEQUANTIZE", weights, out="float32"), None, tolerance=2e-3)
+    compare(g, device, precision="fp16")
+
+
 def test_extreme_arguments(device, graph):
     g = graph
     x = g.given(np.outer([1, -1], [13.24, 46, 100, 1000]).astype("float32"))

@@ -249,6 +249,19 @@ def test_signatures_share_variables(device, graph):
     assert_same(*histories)
 
 
+def test_an_unsupported_signature_leaves_the_others_usable(graph):
+    graph.check("FlexTrain", graph.input([2]))
+    other = Subgraph(graph.file)
+    y = other.check("NEG", other.input([2]))
+    ports = [schema.TensorMapT("x", 0)], [schema.TensorMapT("y", y)]
+    graph.file.table.signatureDefs = [schema.SignatureDefT(*ports, "infer", other.index)]
+    interpreter = ours.Interpreter(model_content=graph.file.bytes())
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="FlexTrain"):
+            interpreter.allocate_tensors()
+        assert interpreter.get_signature_runner()(x=np.ones(2, "float32"))["y"].tolist() == [-1, -1]
+
+
 def test_both_signatures_of_a_real_model(corpus):
     path, results = corpus("lyra_quantizer.tflite"), []
     frames = np.random.default_rng(0).normal(size=(1, 1, 64)).astype("float32")

@@ -76,15 +76,18 @@ class Builder:
         with reporting_corruption():
             nodes = (node for subgraph in file.subgraphs for node in subgraph.nodes)
             calls = (_option(n, "InitSubgraphIndex") for n in nodes if n.kind == "CALL_ONCE")
-            self._initialisers = [self._body(index, ()) for index in dict.fromkeys(calls)]
+            self._initialisers = list(dict.fromkeys(calls))
 
     def network(self, index: int) -> Network:
+        self._unsupported.clear()
         with reporting_corruption():
-            body = self._body(index, ())
+            *initialisers, body = (self._body(each, ()) for each in (*self._initialisers, index))
         if self._unsupported:
+            self._bodies.clear()  # They are incomplete, and another signature may still be wanted.
             raise UnsupportedError(_explain(self._unsupported))
-        while self._initialisers:
-            self._initialise(self._initialisers.pop(0))
+        for initialiser in initialisers:
+            self._initialise(initialiser)
+            self._initialisers.pop(0)
         state = {name: self._initial[name] for name in body.variables}
         return replace(self._assemble(body, ()), state=state)
 

@@ -159,7 +159,8 @@ def _apply(
             for position, (tensor, info) in enumerate(zip(tensors, node.inputs, strict=True))
         ]
         arguments += [None] * (len(rule.operands) - len(arguments))
-        results = rule.function(*arguments, **options)
+        with np.errstate(all="ignore"):  # Extreme scales saturate, as they do in C.
+            results = rule.function(*arguments, **options)
         return [results] if isinstance(results, Tensor) else list(results)
 
     if not rule.moves or not any(info and info.is_complex for info in node.inputs):

@@ -67,7 +67,7 @@ def _reals(x: Stored, values: HostArray) -> HostArray:
 def _options(encoded: bytes) -> dict[str, float]:
     table, options = flexbuffers.GetRoot(encoded).AsMap, dict(_DEFAULTS)
     for name in options:
-        with contextlib.suppress(KeyError), np.errstate(over="ignore"):
+        with contextlib.suppress(KeyError):
             options[name] = float(np.float32(table[name].AsFloat))
     return options
 
@@ -107,9 +107,8 @@ def detect(encodings: Stored, predictions: Stored, anchors: Stored, *, node: Nod
 
 def _decode(offsets: HostArray, scales: HostArray, anchors: HostArray) -> HostArray:
     """Corners, from anchors (y, x, height, width) and offsets relative to them."""
-    with np.errstate(all="ignore"):
-        moves = offsets.T.astype(F64, order="C") / scales[:, None]
-        priors = anchors.T.astype(F64, order="C")
-        centres = (moves[:2] * priors[2:] + priors[:2]).astype(F32)
-        halves = (0.5 * np.exp(moves[2:]) * priors[2:]).astype(F32)
-        return np.concatenate([centres - halves, centres + halves]).T
+    moves = offsets.T.astype(F64, order="C") / scales[:, None]
+    priors = anchors.T.astype(F64, order="C")
+    centres = (moves[:2] * priors[2:] + priors[:2]).astype(F32)
+    halves = (0.5 * np.exp(moves[2:]) * priors[2:]).astype(F32)
+    return np.concatenate([centres - halves, centres + halves]).T

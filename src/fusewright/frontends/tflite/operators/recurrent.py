@@ -111,6 +111,8 @@ def bidirectional_rnn(
 ) -> list[Tensor]:
     """An auxiliary input without weights of its own is the backward layer's input."""
     given: list[Any] = [present(each) for each in operands]
+    if len(given) != 11 or not all(given[:8]) or (any(given[9:]) and not given[8]):
+        raise ModelError("a layer lacks its weights, bias, state or auxiliary input")
     auxiliary, layers = given[8] and by_time(real(given[8]), time_major), []
     for backwards in (False, True):
         weights, recurrent, bias, hidden = given[4 * backwards : 4 * backwards + 4]

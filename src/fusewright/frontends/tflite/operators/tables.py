@@ -66,15 +66,12 @@ def interpolated(
 
 def _function_table(function: Callable[[HostArray], HostArray], x: Stored, node: Node) -> Tensor:
     scale, (out_scale, out_zero) = np.float32(x.scale), parameters(node.output)
-    with np.errstate(all="ignore"):
-        if x.tensor.dtype == I16:
-            results = interpolated(
-                function, (scale, x.zero_point), (np.float32(out_scale), out_zero)
-            )
-        else:
-            reals = function(scale * (levels(x.tensor.dtype) - x.zero_point).astype(F32))
-            steps = np.clip(reals * (1 / np.float32(out_scale)), -1e9, 1e9)
-            results = round_half_away(steps) + out_zero
+    if x.tensor.dtype == I16:
+        results = interpolated(function, (scale, x.zero_point), (np.float32(out_scale), out_zero))
+    else:
+        reals = function(scale * (levels(x.tensor.dtype) - x.zero_point).astype(F32))
+        steps = np.clip(reals * (1 / np.float32(out_scale)), -1e9, 1e9)
+        results = round_half_away(steps) + out_zero
     return tabulated(x.tensor, results, node.output.dtype)
 
 
