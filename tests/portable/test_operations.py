@@ -214,3 +214,9 @@ def test_gles_works_without_persistent_mapping(runtime):
     device._extensions.discard("GL_EXT_buffer_storage")
     x = np.arange(99, dtype=F32)
     assert_array_equal(compute(device, [x], {"": lambda a: a + 1}, F32)[""], x + 1)
+
+
+def test_halves_are_added_in_single_precision(runtime):
+    a, b = np.array([[40000, 2048, 1], [40000, 1, 2.0**-14]], F16)
+    result = compute(runtime, [a, b], {"": lambda a, b: a + b}, F32)[""]
+    assert_array_equal(result, a.astype(F32) + b)

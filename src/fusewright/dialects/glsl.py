@@ -14,6 +14,8 @@ from fusewright.lang.textures import texel_dtype
 
 TARGET = Target("glsl", texture_limits=TEXTURE_LIMITS)
 
+# Without these, NVIDIA's GLSL compiler makes code up to four times slower than its Vulkan one.
+_NVIDIA_OPTIONS = ("fastmath on", "ifcvt all", "inline all")
 _PREFIXES = {BOOL: "b", I32: "i", U32: "u", F32: ""}
 _SHAPES = {"2d": "2D", "2d_array": "2DArray", "3d": "3D", "buffer": "Buffer"}
 _BITS = {
@@ -35,8 +37,8 @@ class GlslPrinter(PortablePrinter):
         "isnan": "(floatBitsToUint({0}) << 1 > 0xFF000000u)",  # A driver may fold the built-in.
         "lt.b": "(!{0} && {1})", "le.b": "(!{0} || {1})",
         "mulhi.u": "fw_umulhi({0}, {1})", "mulhi.i": "fw_imulhi({0}, {1})",
-        "dot4": "fw_dot4({0}, {1}, {2})", "clz": "{T}(31 - findMSB(uint({0})))",
-        "pack_half": "packHalf2x16(vec2({0}, {1}))", "unpack_half": "unpackHalf2x16({0})[{data}]",
+        "dot4": "fw_dot4({0}, {1}, {2})", "clz": "{T}(fw_clz(uint({0})))",
+        "pack_half": "packHalf2x16(vec2({0}, {1}))", "unpack_half": "fw_unpack({0})[{data}]",
     }  # fmt: skip
     HELPERS: ClassVar = {
         **{
@@ -44,6 +46,9 @@ class GlslPrinter(PortablePrinter):
             f"{{ {T} high, low; {sign}mulExtended(a, b, high, low); return high; }}"
             for sign, T in (("u", "uint"), ("i", "int"))
         },
+        # These built-ins give a lower precision, which would spread to the expression around them.
+        "fw_unpack": "vec2 fw_unpack(uint word) { vec2 both = unpackHalf2x16(word); return both; }",
+        "fw_clz": "int fw_clz(uint word) { int top = findMSB(word); return 31 - top; }",
         "fw_dot4": "int fw_dot4(int a, int b, int total) { return total"
         + "".join(
             f"\n    + bitfieldExtract(a, {bit}, 8) * bitfieldExtract(b, {bit}, 8)"
@@ -82,6 +87,8 @@ class GlslPrinter(PortablePrinter):
         precision = "mediump" if self.function.relaxed and "BitsToFloat" not in body else "highp"
         x, y, z = self.function.workgroup
         lines = [f"#extension {name} : require" for name in extensions]
+        if self.target.architecture == "nvidia":
+            lines += [f"#pragma optionNV({option})" for option in _NVIDIA_OPTIONS]
         lines += [
             f"precision {precision} float;",
             "precision highp int;",
