@@ -84,3 +84,12 @@ def test_winograd_matches_the_direct_sum(poison, is_symbolic, missing):
     with np.errstate(invalid="ignore"):
         expected = references.conv(image, w, (1, 1), [(1, 1), (2, 0)], (1, 1), 1)
     np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+def test_an_integer_window_too_wide_for_any_tile(missing):
+    rng, options = np.random.default_rng(2), ((1, 1), [(60, 60)] * 2, (60, 60), 1, 5)
+    image, w = (rng.integers(-128, 128, shape, I8) for shape in ((1, 3, 5, 128), (8, 3, 3, 128)))
+    x = placeholder("x", image.shape, I8)
+    device = Processor("gcc avx2", None, missing).device
+    [actual] = run_on(device, Graph([x], {"y": ops.conv(x, w, *options)}), [image])
+    np.testing.assert_array_equal(actual, references.conv(image, w, *options))

@@ -21,6 +21,7 @@ from fusewright.kernels.serial.costs import describe, estimate
 from fusewright.kernels.serial.dense import arithmetic
 from fusewright.kernels.serial.elementwise import elementwise_schedules
 from fusewright.kernels.serial.layout import Chain, Layout
+from fusewright.kernels.serial.stages import Step
 
 __all__ = ["elementwise_schedules", "schedules"]
 
@@ -30,12 +31,9 @@ _CANDIDATES = 8
 def schedules(layers: tuple[Layer, ...], context: Context, moved: int) -> Iterator[Schedule]:
     if any(layer.kind not in ("dense", "depthwise", "sum", "max") for layer in layers):
         return
-    found = []
-    for chain in _chains(layers, context.target):
-        works = tuple(describe(chain, n) for n in range(len(chain.layers)))
-        for layout in _layouts(chain):
-            if estimated := estimate(layout, works, moved):
-                found.append((*estimated, layout))
+    found = _estimates(layers, context.target, moved)
+    if not found and len(layers) == 1:  # Dot products need a copy, and even the least is too large.
+        found = _estimates(layers, replace(context.target, architecture="generic"), moved)
     found.sort(key=lambda candidate: candidate[0])
     for microseconds, steps, layout in found[:_CANDIDATES]:
         tile = "x".join(str(size.most) for size in layout.sizes[-1])
@@ -45,6 +43,18 @@ def schedules(layers: tuple[Layer, ...], context: Context, moved: int) -> Iterat
         name = f"tile {tile} in {layout.pieces}, {layout.strip} vectors: {'; '.join(stages)}"
         name += " by dots" * layout.chain.by_dots
         yield Schedule(name, microseconds, partial(build, layout, steps))
+
+
+def _estimates(
+    layers: tuple[Layer, ...], target: Target, moved: int
+) -> list[tuple[float, list[Step], Layout]]:
+    found = []
+    for chain in _chains(layers, target):
+        works = tuple(describe(chain, n) for n in range(len(chain.layers)))
+        for layout in _layouts(chain):
+            if estimated := estimate(layout, works, moved):
+                found.append((*estimated, layout))
+    return found
 
 
 def _chains(layers: tuple[Layer, ...], target: Target) -> Iterator[Chain]:

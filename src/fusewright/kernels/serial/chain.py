@@ -41,7 +41,7 @@ def build(layout: Layout, steps: Sequence[Step], site: Site) -> None:
         is_repeated = n < chain.first_sliced
         owns = partial(_owns, layout, n, boxes[-1], strip_number == 0 if is_repeated else TRUE)
         emit = partial(_emit, site, layer, box, tile, owns)
-        stage = Stage(k, layer, steps[n], box, strip, held, emit)
+        stage = Stage(k, chain.target, layer, steps[n], box, strip, held, emit)
         if layer.kind == "copy":
             copy(stage)
         elif stage.step.patch:

@@ -10,20 +10,19 @@ from math import prod
 from fusewright.core.extent import hint, same
 from fusewright.kernels.serial.boxes import Size, run_axis
 from fusewright.kernels.serial.channelwise import UNROLLED_TAPS
-from fusewright.kernels.serial.dense import arithmetic
+from fusewright.kernels.serial.dense import PANEL_BYTES, arithmetic
 from fusewright.kernels.serial.dots import line_of
 from fusewright.kernels.serial.layout import Chain, Layout
 from fusewright.kernels.serial.stages import Step, may_wrap
 from fusewright.kernels.serial.winograd import patch_sizes, scratch_elements
 
-CYCLES_PER_US = 3000
+_CYCLES_PER_US = 3000
 _LATENCY = 4
 _L1_BYTES = 24 << 10  # The parts of the caches that one kernel can count on.
 _L2_BYTES = 512 << 10
 _L2_BYTES_PER_CYCLE = 48
 _FAR_BYTES_PER_CYCLE = 14
-_FETCH, _STREAM, _REREAD, _TILE = 0.5, 0.15, 0.3, 2
-_CODE_CYCLES = 0.004  # Favours the shorter of two equally fast loops.
+_CODE_PENALTY = 0.004  # Favours the shorter of two equally fast loops.
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def _best_tile(
         return (
             -(-most // run)
             * each
-            * (1 + _CODE_CYCLES * (run * (across + rest) / 4 + 4 * bool(rest)))
+            * (1 + _CODE_PENALTY * (run * (across + rest) / 4 + 4 * bool(rest)))
         )
 
     return min(
@@ -194,7 +193,7 @@ def estimate(
     *outer, groups, strips = map(hint, layout.counts)
     boxes, first = prod(outer), chain.layers[0]
     tiles = [layout.tile_elements(n) * link.dtype.itemsize for n, link in enumerate(chain.links)]
-    room = min(_L2_BYTES * _TILE, chain.target.max_shared_bytes) - sum(tiles)
+    room = chain.target.max_shared_bytes - sum(tiles) - PANEL_BYTES * works[-1].needs_panel
     if room < 0:
         return None
     reads = hint(first.x.size) * first.x.dtype.itemsize / max(boxes * groups, 1)
@@ -208,20 +207,15 @@ def estimate(
         tiles.append(best.scratch_bytes)
         room -= best.scratch_bytes
         cycles, weights = cycles + best.cycles, weights + best.weight_bytes
-    cycles += 2 * sum(size for size in tiles if size > _L1_BYTES) / _L2_BYTES_PER_CYCLE / 2
-    is_crowded = sum(tiles) + weights * strips * groups + 2 * reads > _L2_BYTES * 1.5
+    cycles += sum(size for size in tiles if size > _L1_BYTES) / _L2_BYTES_PER_CYCLE
     workgroups = max(boxes * groups * strips, 1)
-    cores = min(rates.units, workgroups)
-    # Each core fetches the weights once if they stay in its cache, and else for every box.
-    fetches = (
-        workgroups if is_crowded else max(min(cores * strips * groups, workgroups), strips * groups)
-    )
-    rereads = (
-        reads * (strips - 1) * boxes * groups * (chain.first_sliced > 0 or first.kind == "dense")
-    )
-    far = (moved + _REREAD * rereads + _FETCH * weights * fetches) / _FAR_BYTES_PER_CYCLE
-    far += workgroups * max(sum(tiles) - _L2_BYTES, 0) * 2 / _FAR_BYTES_PER_CYCLE
-    far += _STREAM * weights * workgroups / _L2_BYTES_PER_CYCLE
-    each = cycles + far / workgroups
+    # A core fetches each strip's weights once if they stay in its cache, and else for every box.
+    stay = sum(tiles) + weights * strips * groups + 2 * reads <= _L2_BYTES * 1.5
+    fetches = min(rates.units * strips * groups, workgroups) if stay else workgroups
+    rereads = reads * (strips - 1) * boxes * groups * any(work.kind == "dense" for work in works)
+    # Weights and repeated reads are partly hidden by prefetching.
+    far_bytes = (moved + 0.3 * rereads + 0.75 * weights * fetches) / workgroups
+    far_bytes += 2 * max(sum(tiles) - _L2_BYTES, 0)
+    cycles += far_bytes / _FAR_BYTES_PER_CYCLE + 0.5 * weights / _L2_BYTES_PER_CYCLE
     rounds = -(-workgroups // rates.units) + 0.1 * (rates.units > 1)
-    return rates.dispatch_us + rounds * each / CYCLES_PER_US, steps
+    return rates.dispatch_us + rounds * cycles / _CYCLES_PER_US, steps

@@ -25,7 +25,7 @@ from fusewright.lang.values import TRUE, Value, apply, cast, const, iota, splat
 
 _UNROLLED_PRODUCTS = 96
 _MOST_RUNS_TO_PREFETCH = 64
-_PANEL_BYTES = 256 << 10
+PANEL_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def dense(
     stage: Stage, site: Site, filters: Callable[[HostArray], HostArray] | None = None
 ) -> None:
     """`filters` stands in for `filters_of`."""
-    how = arithmetic(stage.layer, stage.k.target)
+    how = arithmetic(stage.layer, stage.target)
     if filters is not None:
         weights = _packed(stage, site, replace(how, weights=stage.dtype), filters)
     elif stage.layer.has_packed_weights:
@@ -230,7 +230,7 @@ def _run_time(stage: Stage, site: Site) -> Weights:
         stage.step.channels_outside
         and stage.box.sizes[-1].most > stage.step.run
         and isinstance(size, int)
-        and size * stage.dtype.itemsize <= _PANEL_BYTES
+        and size * stage.dtype.itemsize <= PANEL_BYTES
     )
     held = k.shared("panel", stage.dtype, int(size)) if gathers else None
 

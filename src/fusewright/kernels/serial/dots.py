@@ -28,7 +28,7 @@ def line_of(depth: int, taps: int, dilation: int, pitch: int | None) -> tuple[in
 def dots(stage: Stage, site: Site) -> None:
     k, layer, window = stage.k, stage.layer, stage.layer.window
     assert layer.weights is not None and (window is None or stage.input.is_padded)
-    how, depth, outputs = arithmetic(layer, k.target), int(layer.depth), int(layer.channels)
+    how, depth, outputs = arithmetic(layer, stage.target), int(layer.depth), int(layer.channels)
     taps, dilation = (window.size[-1], window.dilation[-1]) if window else (1, 1)
     tile = stage.input if isinstance(stage.input, Tile) else None
     joined, pitch = line_of(depth, taps, dilation, tile.pitch if tile and window else None)

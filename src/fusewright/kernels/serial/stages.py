@@ -9,6 +9,7 @@ from typing import Protocol
 
 from fusewright.core.dtypes import I32, DType, register_dtype
 from fusewright.core.extent import Extent, Shape, Symbolic, hint
+from fusewright.core.target import Target
 from fusewright.kernels.interface import Source
 from fusewright.kernels.layers import Layer
 from fusewright.kernels.serial.boxes import Box, Run, Strip
@@ -113,6 +114,7 @@ class Step:
 @dataclass(frozen=True)
 class Stage:
     k: Writer
+    target: Target  # What it was planned for, which may lack some of the writer's instructions.
     layer: Layer
     step: Step
     box: Box

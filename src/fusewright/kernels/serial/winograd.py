@@ -151,7 +151,8 @@ def _multiply(stage: Stage, site: Site, inputs: Tile, sums: Tile, patches: int) 
         strip = replace(stage.strip, group=point)
         source = replace(inputs, strip=replace(inputs.strip, group=point))
         step = replace(stage.step, rolls_epilogue=False)
-        dense(Stage(stage.k, down, step, box, strip, source, partial(emit, strip)), site, filters)
+        inner = Stage(stage.k, stage.target, down, step, box, strip, source, partial(emit, strip))
+        dense(inner, site, filters)
 
 
 def _transform_sums(stage: Stage, sums: Tile, patches: int) -> None:
