@@ -88,7 +88,7 @@ def winograd(stage: Stage, site: Site) -> None:
         return Tile(array, Box.of_tile(space, (1, 1), [const(0)] * 2), strip, pitch, 0, True)
 
     everything = Strip(depth, const(0), const(0), int(depth.vectors))
-    inputs = tile("inputs", box.sizes[1].most + halo, everything, depth.count)
+    inputs = tile("inputs", box.sizes[1].most + halo, everything, int(depth.count))
     sums = tile(
         "sums", box.sizes[1].most, stage.strip, stage.strip.most * stage.strip.channels.width
     )
