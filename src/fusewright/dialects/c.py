@@ -1,7 +1,7 @@
 """C for a CPU, with the vector extensions of GCC and clang.
 
 A workgroup is one thread, so a kernel is a loop over a range of workgroups: see `fw_kernel` in
-`runtimes/cpu/pool.h`. Vectors stay whole, except that those wider than a register are cut up.
+`runtimes/cpu/pool.h`. Vectors stay whole, as far as registers hold them.
 """
 
 from __future__ import annotations
@@ -16,10 +16,8 @@ from fusewright.core.dtypes import (
     F16,
     F32,
     F64,
-    I8,
     I32,
     I64,
-    U8,
     U16,
     U32,
     U64,
@@ -30,6 +28,7 @@ from fusewright.core.errors import UnsupportedError
 from fusewright.core.processors import processor_target
 from fusewright.core.target import Target
 from fusewright.dialects.c_helpers import LIBM, SCALARS, Helpers, Type
+from fusewright.dialects.c_registers import fit_registers
 from fusewright.dialects.printer import Printer, bare
 from fusewright.lang import affine, expansions, maths
 from fusewright.lang.ir import Function, Memory, Statement
@@ -41,7 +40,6 @@ TARGET = processor_target("avx2", cores=4)
 _STACK_BYTES = 4096  # Larger local arrays join the shared ones, so any caller's stack will do.
 _ROUNDING = frozenset({"floor", "ceil", "trunc", "rint", "sqrt"})
 _HELPED = frozenset({"min", "max", "fma", "mulhi", "dot2", "dot4", "dot4u", "scale"}) | _ROUNDING
-_NOT_BY_LANE = frozenset({"leaf", "iota", "join", "slice", "bitcast"})
 _PRELUDE = """\
 #include <stdint.h>
 #if __aarch64__
@@ -125,47 +123,13 @@ class CPrinter(Printer):
         )
         return comment + _PRELUDE + _typedefs(code) + code
 
-    # Cutting wide vectors into registers.
-
-    def _register_lanes(self, value: Value) -> int:
-        size = max(Type(x.dtype, 2).element.itemsize for x in (value, *value.args))
-        return self.target.vector_bytes // size
-
-    def _is_cut(self, value: Value) -> bool:
-        return value.op not in _NOT_BY_LANE and value.width > self._register_lanes(value)
-
-    def _rewrite_slice(self, part: Value) -> Value | None:
-        [whole], start, count = part.args, part.data, part.width
-        if whole.op == "slice":
-            return _lanes(whole.args[0], whole.data + start, count)
-        if whole.op == "join":
-            pieces = []
-            for piece in whole.args:
-                first, last = max(start, 0), min(start + count, piece.width)
-                pieces += [_lanes(piece, first, last - first)] if first < last else []
-                start -= piece.width
-            return pieces[0] if len(pieces) == 1 else node("join", part.dtype, count, (*pieces,))
-        if whole.op == "bitcast" and whole.args[0].width == whole.width:
-            is_wide = Type(whole.dtype, whole.width).nbytes > self.target.vector_bytes
-        else:
-            is_wide = self._is_cut(whole)
-        if not is_wide:
-            return None
-        args = tuple(_lanes(arg, start, count) for arg in whole.args)
-        return node(whole.op, whole.dtype, count, args, whole.data, (whole.low, whole.high))
+    # Expressions.
 
     def rewrite(self, value: Value) -> Value | None:
         op, dtype, width, args = value.op, value.dtype, value.width, value.args
-        if op == "slice":
-            return self._rewrite_slice(value)
-        if op == "cast" and dtype.itemsize == 1 and (direct := _in_bytes(args[0])) is not None:
-            return node("bitcast", dtype, width, (direct,))
-        if self._is_cut(value):
-            step = self._register_lanes(value)
-            parts = (
-                _lanes(value, first, min(step, width - first)) for first in range(0, width, step)
-            )
-            return node("join", dtype, width, tuple(parts))
+        fitted = fit_registers(value, self.target.vector_bytes)
+        if fitted is not None or op == "slice":
+            return fitted
         if op == "sigmoid":  # The exponential may overflow here, which rightly gives zero.
             return 1 / (1 + maths.exp(-args[0]))
         if op in ("exp", "exp2") and dtype == F32:
@@ -178,8 +142,6 @@ class CPrinter(Printer):
         if value.op in _HELPED:
             return value.dtype != BOOL and (value.op != "fma" or value.dtype.kind == "f")
         return value.op in LIBM and value.dtype == F64
-
-    # Expressions.
 
     def template(self, value: Value) -> str | None:
         if self._is_helped(value):
@@ -417,24 +379,6 @@ class CPrinter(Printer):
 
 def _type(value: Value) -> Type:
     return Type(value.dtype, value.width)
-
-
-def _lanes(x: Value, start: int, count: int) -> Value:
-    """Unlike `take_lanes` it does not look inside `x`, so that long chains need no recursion."""
-    if x.width in (1, count):
-        return x
-    return node("slice", x.dtype, count, (x,), start, (x.low, x.high))
-
-
-def _in_bytes(x: Value) -> Value | None:
-    """The low bytes of widened bytes plus a constant, computed without widening them."""
-    if x.op == "cast" and x.width > 1 and x.dtype.kind in "iu":
-        [source] = x.args
-        if source.dtype in (I8, U8):
-            return node("bitcast", U8, x.width, (source,))
-    if x.op == "sum" and x.data[0] == (1,) and (term := _in_bytes(x.args[0])) is not None:
-        return node("add", U8, x.width, (term, const(x.data[1], U8)))
-    return None
 
 
 def _typedefs(code: str) -> str:

@@ -266,12 +266,7 @@ def _x86(op: str, result: Type, source: Type) -> Variant | None:
     elif op == "scale":
         text, inputs, needs = "vscalefps", ["a", "b"], _AVX512
     elif op == "mulhi":
-        pairs, text = Type(U64, result.lanes // 2), "vpmuludq" if sign == "u" else "vpmuldq"
-        return needs, "\n".join([
-            f"{pairs} even, odd;", _instruction(text, "even", "a", "b"),
-            _instruction(text, "odd", f"({pairs})a >> 32", f"({pairs})b >> 32"),
-            f"return ({result})(even >> 32 | (odd & 0xFFFFFFFF00000000));",
-        ])  # fmt: skip
+        return needs, _high_products(result)
     elif op == "widen_half":
         text, needs = "vcvtph2ps", "__F16C__"
     elif op == "narrow_half":
@@ -290,6 +285,21 @@ def _x86(op: str, result: Type, source: Type) -> Variant | None:
     if result.nbytes < 16:
         return needs, f"u64x2 r;\n{_instruction(text, 'r', *inputs)}\nreturn ({result})r[0];"
     return needs, f"{result} r;\n{_instruction(text, 'r', *inputs)}\nreturn {finish};"
+
+
+def _high_products(kind: Type) -> str:
+    """The instruction multiplies only even lanes, into 64 bits each."""
+    pairs, text = Type(U64, kind.lanes // 2), "vpmuludq" if kind.dtype == U32 else "vpmuldq"
+    lines = [
+        f"{pairs} even, odd;",
+        _instruction(text, "even", "a", "b"),
+        _instruction(text, "odd", f"({pairs})a >> 32", f"({pairs})b >> 32"),
+    ]
+    if kind.nbytes < 64:
+        return "\n".join([*lines, f"return ({kind})(even >> 32 | (odd & 0xFFFFFFFF00000000));"])
+    order = ", ".join(str(lane | 1 | lane % 2 * 16) for lane in range(16))
+    merge = _instruction("vpermt2d", "even", f"((i32x16){{{order}}})", "odd", updates=True)
+    return "\n".join([*lines, merge, f"return ({kind})even;"])
 
 
 def _gather_low_bytes(result: Type, source: Type) -> str:
