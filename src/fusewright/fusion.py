@@ -151,7 +151,7 @@ class Fused:
         # As a decorator it has taken its function's name, under which pickle would look for that.
         home = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
         if getattr(home, self._name, None) is self:
-            return self._name
+            return str(self._name)
         device = getattr(self._device, "name", self._device)
         if self._parent is not None:
             return Fused.on, (self._parent, device, self._precision)
