@@ -87,6 +87,15 @@ def test_results_follow_the_shape(device):
     assert not loaded.plan(random(*shape)).host_steps
 
 
+@pytest.mark.long_tail
+def test_shape_arithmetic_past_32_bits(device):
+    text = """(float[N] x) => (int64[1] y) {
+        n = Shape(x) a = Mul(n, n) b = Mul(a, a) y = Mul(b, n) }"""
+    loaded = load(build(text), device)
+    for length in (2, 3, 4, 5, 1000, 6):
+        assert loaded(random(length))["y"].tolist() == [length**5]
+
+
 @pytest.mark.parametrize("spelling", [-1, "?", "", "batch", None])
 def test_every_spelling_of_an_unknown_extent(spelling):
     model = build("(float[1,1] x) => (float[1,1] y) { y = Neg(x) }")

@@ -43,6 +43,8 @@ class ExtentTensor(Tensor):
 
 def from_extents(elements: Any, dtype: DType = I64, divisor: int = 1) -> Tensor:
     array = np.array(elements, object)
+    # Kernels compute extents in 32 bits, so a larger one is pinned.
+    array.flat[:] = [n if -(1 << 31) < n < 1 << 31 else int(n) for n in array.flat]
     if any(isinstance(element, Symbolic) for element in array.flat):
         return ExtentTensor(array, dtype, divisor)
     return ops.constant(array if divisor == 1 else array / divisor, dtype)
