@@ -11,6 +11,7 @@ from support.processors import Processor
 
 from fusewright.compiler import compile_graph
 from fusewright.core.dtypes import F32, I8, I16, I32
+from fusewright.core.extent import evaluate as size
 from fusewright.core.extent import symbol
 from fusewright.core.processors import processor_target
 from fusewright.graph import ops
@@ -93,3 +94,15 @@ def test_an_integer_window_too_wide_for_any_tile(missing):
     device = Processor("gcc avx2", None, missing).device
     [actual] = run_on(device, Graph([x], {"y": ops.conv(x, w, *options)}), [image])
     np.testing.assert_array_equal(actual, references.conv(image, w, *options))
+
+
+@pytest.mark.parametrize("columns", [1, 3, 10, symbol("n", 8)], ids=str)
+def test_transposed_run_time_weights_are_read_along_their_depth(columns):
+    rng, extents = np.random.default_rng(3), {"n": 7}
+    x, y = placeholder("x", (2, 3, 203), F32), placeholder("y", (2, columns, 203), F32)
+    a, b = (rng.normal(size=[size(n, extents) for n in t.shape]).astype(F32) for t in (x, y))
+    graph = Graph([x, y], {"z": ops.matmul(x, ops.transpose(y, [0, 2, 1]))})
+    target = processor_target("avx512", 2)
+    assert "by dots" in compile_graph(graph, target).dispatches[0].schedule
+    [actual] = run_checked(target, graph, [a, b], extents=extents)
+    np.testing.assert_allclose(actual, a @ b.swapaxes(1, 2), atol=1e-4)

@@ -19,6 +19,7 @@ from fusewright.kernels.layers import Layer, staging
 from fusewright.kernels.serial.chain import build
 from fusewright.kernels.serial.costs import describe, estimate
 from fusewright.kernels.serial.dense import arithmetic
+from fusewright.kernels.serial.dots import suits_dots
 from fusewright.kernels.serial.elementwise import elementwise_schedules
 from fusewright.kernels.serial.layout import Chain, Layout
 from fusewright.kernels.serial.stages import Step
@@ -76,12 +77,10 @@ def _chains(layers: tuple[Layer, ...], target: Target) -> Iterator[Chain]:
         space = first.x.shape[:-1] if first.window else spaces[0]
         variants.append(((copy, *layers), (space, *spaces)))
     last = layers[-1]
-    is_narrow = (
-        last.kind == "dense" and last.can_chain and hint(last.channels) <= target.vector_bytes // 8
-    )
+    takes_dots = suits_dots(last, target.vector_bytes // 4)
     for stages, extents in variants:
         yield Chain(stages, extents, target)
-        if is_narrow and (last.window is None or (len(stages) == 2 and stages[0].kind == "copy")):
+        if takes_dots and (last.window is None or (len(stages) == 2 and stages[0].kind == "copy")):
             yield Chain(stages, extents, target, by_dots=True)
 
 

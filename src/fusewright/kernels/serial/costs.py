@@ -11,7 +11,7 @@ from fusewright.core.extent import hint, same
 from fusewright.kernels.serial.boxes import Size, run_axis
 from fusewright.kernels.serial.channelwise import UNROLLED_TAPS
 from fusewright.kernels.serial.dense import PANEL_BYTES, arithmetic
-from fusewright.kernels.serial.dots import line_of
+from fusewright.kernels.serial.dots import columns_at_once, is_transposed, line_of
 from fusewright.kernels.serial.layout import Chain, Layout
 from fusewright.kernels.serial.stages import Step, may_wrap
 from fusewright.kernels.serial.winograd import patch_sizes, scratch_elements
@@ -40,7 +40,7 @@ class Work:
     weight_bytes: int  # Of one vector of weights.
     prologue: int
     epilogue: int
-    needs_panel: bool
+    gather: float  # Cycles to bring one vector of run-time weights into a panel.
     patches: tuple[int, ...]  # Winograd's, if it applies.
     outputs: int  # Of a `dots` stage, whose steps are whole vectors.
 
@@ -62,15 +62,18 @@ def describe(chain: Chain, n: int) -> Work:
     if chain.by_dots and n + 1 == len(chain.layers):
         pitch = -(-hint(layer.depth) // how.depth) * how.depth
         joined, _ = line_of(hint(layer.depth), taps, dilation, pitch if pitch % 64 else None)
-        lanes, outputs = chain.target.vector_bytes // 4, hint(layer.channels)
+        lanes, outputs = chain.target.vector_bytes // 4, columns_at_once(layer, chain.channels[n])
         taps, steps, weight_bytes = taps // joined, -(-steps * joined // lanes), 4 * lanes * outputs
+    gather = 0.0
+    if layer.kind == "dense" and not layer.has_packed_weights and not outputs:
+        gather = 1.5 * width if is_transposed(layer) else 3
     is_padded = n > 0 and chain.layers[n - 1].kind == "copy"
     return Work(
         layer.kind, chain.target.vector_registers, rows, taps, stride,
         dilation, steps, window is not None and hint(window.before[-1]) > 0 and not is_padded,
         weight_bytes, layer.around.prologue_cost * (n == 0),
         layer.around.epilogue_cost + layer.around.epilogue_loads // 2,
-        layer.kind == "dense" and not layer.has_packed_weights,
+        gather,
         () if is_padded or outputs else patch_sizes(layer), outputs,
     )  # fmt: skip
 
@@ -84,7 +87,7 @@ def _tile_cycles(work: Work, run: int, across: int) -> float:
         step = (
             max(run * work.outputs / 2, run + work.outputs / 2, _LATENCY) + work.prologue * run / 2
         )
-        return work.rows * work.taps * (work.steps * step + 2) + 4 * run * work.outputs + finish
+        return work.rows * work.taps * (work.steps * step + 2) + 8 * run * work.outputs + finish
     if work.kind == "dense":
         loads = run + across + 4 * work.is_masked
         step = max(sums / 2, loads / 2, _LATENCY) + 0.12 * loads + 0.6 * work.prologue * run
@@ -127,6 +130,9 @@ def _best_tile(
     def cycles(run: int, across: int) -> float:
         whole, rest = divmod(vectors, across)
         each = whole * _tile_cycles(work, run, across) + (rest and _tile_cycles(work, run, rest))
+        steps = work.rows * work.taps * work.steps
+        is_held = steps * across * work.weight_bytes <= PANEL_BYTES
+        each += vectors * steps * work.gather * (min(run / most, 1) if is_held else 1)
         return (
             -(-most // run)
             * each
@@ -157,7 +163,7 @@ def _direct(layout: Layout, n: int, work: Work, sizes: Sequence[Size], reads: fl
     steps = work.rows * work.taps * work.steps
     weights = vectors * steps * work.weight_bytes
     by_columns = work.kind == "dense" and (
-        work.needs_panel or weights > max(_L1_BYTES, min(reads, 4 * _L1_BYTES))
+        work.gather > 0 or weights > max(_L1_BYTES, min(reads, 4 * _L1_BYTES))
     )
     if by_columns and max(reads, weights * across / vectors) > _L2_BYTES:
         line *= 1.3
@@ -193,7 +199,7 @@ def estimate(
     *outer, groups, strips = map(hint, layout.counts)
     boxes, first = prod(outer), chain.layers[0]
     tiles = [layout.tile_elements(n) * link.dtype.itemsize for n, link in enumerate(chain.links)]
-    room = chain.target.max_shared_bytes - sum(tiles) - PANEL_BYTES * works[-1].needs_panel
+    room = chain.target.max_shared_bytes - sum(tiles) - PANEL_BYTES * bool(works[-1].gather)
     if room < 0:
         return None
     reads = hint(first.x.size) * first.x.dtype.itemsize / max(boxes * groups, 1)

@@ -25,7 +25,7 @@ from fusewright.lang.values import TRUE, Value, apply, cast, const, iota, splat
 
 _UNROLLED_PRODUCTS = 96
 _MOST_RUNS_TO_PREFETCH = 64
-PANEL_BYTES = 256 << 10
+PANEL_BYTES = 384 << 10
 
 
 @dataclass(frozen=True)

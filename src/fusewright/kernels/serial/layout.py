@@ -42,6 +42,9 @@ class Chain:
             Channels.of(layer.channels // self.groups, lanes, layer.x.dtype.kind == "f")
             for layer in self.layers
         ]
+        if self.by_dots:  # Each column is a register of its own.
+            last = self.layers[-1]
+            found[-1] = Channels.of(last.channels, 8 if last.has_packed_weights else 4)
         first, count = self.layers[0], hint(found[0].count)
         if first.kind == "copy" and count * self.links[0].dtype.itemsize % 4:
             found[0] = Channels(count, max(found[0].width, 4), True)  # It fills whole words.
