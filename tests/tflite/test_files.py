@@ -107,6 +107,32 @@ def test_damage_is_named(message):
         result_of(g.file.bytes())
 
 
+def quantized(g, dtype="int8"):
+    return g.input([2, 4], dtype, q=(0.5, 0))
+
+
+MISFITS = {
+    "cannot take booleans": lambda g: g.check("NEG", g.input([2], bool)),
+    "cannot take floats": lambda g: g.check("BITWISE_XOR", g.input([2]), g.input([2])),
+    "mixes quantised and float": lambda g: g.check("ADD", quantized(g), g.input([2, 4])),
+    "differ in type": lambda g: g.check("CONCATENATION", quantized(g), quantized(g, "int32")),
+    "cannot make complex": lambda g: g.check("RESHAPE", g.input([4]), [2, 2], out="complex64"),
+    "cannot be resized": lambda g: g.check(
+        "RESIZE_NEAREST_NEIGHBOR", g.input([1, 1, 1, 1]), [1 << 30, 1]
+    ),
+    "multiply to more": lambda g: g.check(
+        "TRANSPOSE_CONV", [1, 1, 1, 1], [[[[1.0]]]], [[[[1.0]]]], like=1, strideH=1 << 20, strideW=1
+    ),
+}
+
+
+@pytest.mark.parametrize("message", MISFITS)
+def test_operands_that_do_not_fit_are_refused(graph, message):
+    MISFITS[message](graph)
+    with pytest.raises(fw.ModelError, match=message):
+        fw.load(graph.file.bytes(), "numpy").run([feed() for feed in graph.feeds])
+
+
 def test_every_truncation_is_refused_or_harmless():
     content = dense_model().file.bytes()
     expected, refused = result_of(content), 0

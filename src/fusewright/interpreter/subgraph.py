@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fusewright.core.dtypes import F32, I32, HostArray
-from fusewright.core.errors import Error, InputError
+from fusewright.core.errors import Error, InputError, ModelError
 from fusewright.frontends.tflite.structure import Subgraph, TensorInfo, name_of
 from fusewright.interpreter.contents import Contents
 from fusewright.model import Model
@@ -293,4 +293,8 @@ class Runner:
 
 
 def _as_host(array: HostArray, info: TensorInfo) -> HostArray:
-    return np.ascontiguousarray(array).view(info.host_dtype)[..., 0] if info.is_complex else array
+    if not info.is_complex:
+        return array
+    if array.shape[-1:] != (2,) or array.dtype != info.dtype:
+        raise ModelError(f"tensor {info.index} is declared complex, but is computed as real")
+    return np.ascontiguousarray(array).view(info.host_dtype)[..., 0]

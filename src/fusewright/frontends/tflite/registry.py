@@ -92,6 +92,8 @@ def bind(node: Node) -> Callable[[Sequence[Tensor | None]], list[Tensor]]:
     ):
         rule = INTEGER_RULES.get(node.kind, rule)
     _check_operands(rule, node)
+    if rule is not RULES[node.kind] and any(i and i.dtype.kind == "f" for i in node.inputs):
+        raise ModelError(f"{node.kind} (operator {node.index}) mixes quantised and float operands")
     options = read_options(rule.parameters, node)
 
     def lower(inputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -127,6 +129,8 @@ def _check_operands(rule: Rule, node: Node) -> None:
     uses_complex = any(info and info.is_complex for info in (*node.inputs, *node.outputs))
     if any(i and i.type == "BOOL" for i in node.inputs) and not (rule.moves or rule.takes_bool):
         raise ModelError(f"{where} cannot take booleans")
+    if rule.moves and uses_complex and not any(i and i.is_complex for i in node.inputs):
+        raise ModelError(f"{where} cannot make complex numbers from real ones")
     if uses_complex and not (rule.moves or rule.takes_complex):
         raise UnsupportedError(f"{where} does not support complex numbers")
 

@@ -13,8 +13,14 @@ from fusewright.core.errors import ModelError
 from fusewright.core.extent import product
 from fusewright.frontends.tflite import fixed_point
 from fusewright.frontends.tflite.fixed_point import Multiplier, rescale, rounding_shift
+from fusewright.frontends.tflite.operators.arithmetic import require_alike
 from fusewright.frontends.tflite.operators.integer_arithmetic import span
-from fusewright.frontends.tflite.operators.layers import alignment, padding_name, pool_size
+from fusewright.frontends.tflite.operators.layers import (
+    alignment,
+    check_resize,
+    padding_name,
+    pool_size,
+)
 from fusewright.frontends.tflite.operators.reductions import reduced_axes
 from fusewright.frontends.tflite.operators.tables import interpolated, levels, look_up, tabulated
 from fusewright.frontends.tflite.quantization import Stored, activation_limits, limits, parameters
@@ -82,6 +88,7 @@ def concatenation(*parts: Stored, axis: int, node: Node) -> Tensor:
         reals = levels(x.tensor.dtype).astype(F32) * ratio + np.float32(-x.zero_point) * ratio
         return tabulated(x.tensor, fixed_point.round_half_away(reals) + out_zero, x.tensor.dtype)
 
+    require_alike(*(part.tensor for part in parts))
     tensors = [converted(part) for part in parts]
     return ops.concatenate(tensors, axis) if tensors[0].ndim else ops.stack(tensors)
 
@@ -151,8 +158,7 @@ def resize_bilinear(
 ) -> Tensor:
     _, height, width, _ = x.tensor.shape
     align = alignment(align_corners, half_pixel_centers)
-    if min(size) < 1 or not x.tensor.size:
-        raise ModelError(f"shape {list(x.tensor.shape)} cannot be resized to {size}")
+    check_resize(x.tensor, size)
     resize = _resize_in_floats if x.tensor.dtype == U8 else _resize_in_integers
     steps = []
     for extent, count in zip((int(height), int(width)), size, strict=True):

@@ -13,13 +13,14 @@ from fusewright.core.extent import Extent, larger
 from fusewright.frontends.tflite.operators.arithmetic import activate
 from fusewright.frontends.tflite.operators.products import DENSE, Product, channel_vector, layer
 from fusewright.frontends.tflite.quantization import Stored
-from fusewright.frontends.tflite.registry import Sizes, lowers
+from fusewright.frontends.tflite.registry import Ints, Sizes, lowers
 from fusewright.frontends.tflite.structure import Node
 from fusewright.graph import ops
 from fusewright.graph.ops.resampling import Alignment
 from fusewright.graph.tensor import Tensor
 
 _MAX_PHASES = 4096
+_MAX_RESIZED_EXTENT = 1 << 20
 
 
 def padding_name(padding: int) -> Literal["same", "valid"]:
@@ -234,6 +235,13 @@ def alignment(align_corners: bool, half_pixel_centers: bool) -> Alignment:
     if align_corners and half_pixel_centers:
         raise ModelError("align_corners and half_pixel_centers exclude each other")
     return "corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
+
+
+def check_resize(x: Tensor, size: Ints) -> None:
+    """For the resizes that work out their positions on the host."""
+    fits = len(size) == x.ndim - 2 and 0 < min(size) <= max(size) <= _MAX_RESIZED_EXTENT
+    if not fits or not all(0 < extent <= _MAX_RESIZED_EXTENT for extent in x.shape[1:-1]):
+        raise ModelError(f"shape {list(x.shape)} cannot be resized to {size}: sides are 1 to 2^20")
 
 
 @lowers("RESIZE_BILINEAR")

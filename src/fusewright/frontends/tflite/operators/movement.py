@@ -10,7 +10,7 @@ import numpy as np
 from fusewright.core.dtypes import F32, I32
 from fusewright.core.errors import ModelError
 from fusewright.core.extent import Extent
-from fusewright.frontends.tflite.operators.layers import alignment
+from fusewright.frontends.tflite.operators.layers import alignment, check_resize
 from fusewright.frontends.tflite.quantization import Stored
 from fusewright.frontends.tflite.registry import Ints, Sizes, lowers
 from fusewright.frontends.tflite.structure import Node
@@ -231,8 +231,7 @@ def resize_nearest(
     x: Tensor, size: Ints, *, align_corners: bool, half_pixel_centers: bool
 ) -> Tensor:
     """LiteRT finds positions in float32. Where that rounds to another pixel, a table follows it."""
-    if len(size) != x.ndim - 2 or min(size) < 1:
-        raise ModelError(f"shape {list(x.shape)} cannot be resized to {size}")
+    check_resize(x, size)
     align = alignment(align_corners, half_pixel_centers and not align_corners)
     for axis, count in enumerate(size, 1):
         extent = int(x.shape[axis])

@@ -157,6 +157,8 @@ class Cell:
             raise ModelError("a gate lacks its weights or its bias")
         peepholes = [*given[8:10], None, given[10]]
         gains = [present(each) for each in norms] or [None] * 4
+        if gains[1] and not all(gains[not given[0] :]):
+            raise ModelError("a gate lacks its layer normalisation weights")
         return Cell(
             given[:4], given[4:8], peepholes, given[11:15], gains, given[15], given[16],
             cell_clip, projection_clip,
