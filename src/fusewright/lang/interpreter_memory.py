@@ -123,4 +123,4 @@ def _record(record: HostArray, units: HostArray, threads: HostArray) -> None:
 
 def _refuse(wrong: HostArray, template: str) -> None:
     if wrong.any():
-        raise FaultError(template, wrong.any(axis=-1))
+        raise FaultError(template, np.asarray(wrong.any(axis=-1)))
