@@ -211,7 +211,7 @@ def to_json(extent: Extent) -> Any:
         return int(extent)
     terms = []
     for monomial, coefficient in extent.terms.items():
-        factors = [coefficient] if coefficient != 1 or not monomial else []
+        factors: list[Any] = [coefficient] if coefficient != 1 or not monomial else []
         factors += [a if f == "symbol" else [f, to_json(a), to_json(b)] for f, a, b in monomial]
         terms.append(["*", *factors] if len(factors) > 1 else factors[0])
     return ["+", *terms] if len(terms) > 1 else terms[0]

@@ -50,8 +50,8 @@ def decode(
         if kind is type(value):
             return value
         if is_dataclass(kind):
-            members = _members(kind)
             made: Any = kind
+            members = _members(made)
             return made(**{name: read(members[name], item) for name, item in value.items()})
         origin, arguments = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):
