@@ -61,7 +61,7 @@ class Tile:
     def index(self, row: Value, depth: Operand) -> Value:
         """For lanes of `depth` that lie within one chunk."""
         chunks, depth = self.depth // self.chunk, as_value(depth)
-        key = swizzle_key(row, chunks)
+        key: Value = swizzle_key(row, chunks)
         if chunks == 8 and not self.for_hardware:  # Fragments read half of two rows at once.
             key = row % 2 * 4 + row // 2 % 4
         place = (depth // self.chunk) ^ key
@@ -157,7 +157,7 @@ def load_ahead(k: Writer, first: int, pause: int, registers: int, early: bool) -
 
     Inputs go first, since they come from furthest away. With `early`, constants go before the wait.
     """
-    statements, moved = k.block.statements, []
+    statements, moved = k.block.statements, list[Statement]()
     for space in ("input", "constant"):
         for load in statements[first:]:
             if load.op != "load" or load.subject.space != space:
