@@ -171,3 +171,20 @@ def test_a_fused_shader_follows_changing_shapes(random):
     for rows in (2, 3, 4, 5, 3):
         x = random(rows, 5)
         assert_array_equal(fused(x), 2 * x[::-1])
+
+
+@fw.kernel(outputs=lambda x: x, workgroup=4)
+def copy_and_leave(k, x, out):
+    i = k.thread_index
+    with k.loop(2) as step:
+        with k.when(step == 1):
+            k.return_()
+        out[i] = x[i]
+
+
+def test_a_kernel_that_returns_early_still_reports_a_bad_index(device, random):
+    fused = fw.fuse(lambda x, at: copy_and_leave(ops.take(x, at, 0)), device=device)
+    x = random(6)
+    assert_array_equal(fused(x, np.int32([5, 0, 2, 1])), x[[5, 0, 2, 1]])
+    with pytest.raises(fw.InputError, match="out of range"):
+        fused(x, np.int32([5, 0, 6, 1]))

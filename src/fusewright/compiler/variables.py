@@ -73,9 +73,15 @@ class VariableTable:
         self._may_fail = False
         self._arrays: dict[Tensor, Array] = {}
         self._packed: dict[tuple[Tensor, Pack], Array] = {}
+        # In a loop, a return can follow a check that is traced after it.
+        k.before_return.append(self._report_failure)
 
     def finish(self) -> None:
-        if self._may_fail and self._failure is not None:
+        if self._may_fail:
+            self._report_failure()
+
+    def _report_failure(self) -> None:
+        if self._failure is not None:
             self.error_word.store(0, self._failure.value, self._failure.value != 0)
 
     def array(self, tensor: Tensor, writes: bool = False) -> Array:

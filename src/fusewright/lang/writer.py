@@ -102,6 +102,7 @@ class Writer:
         self.memories: list[Memory] = []
         self.locate: Callable[[], str] | None = None  # Names the user's line that is being traced.
         self.passes: list[Callable[[Function], Function]] = []  # Applied by `finish`.
+        self.before_return: list[Callable[[], None]] = []  # Traced ahead of each early return.
         self._sealed: set[Memory] = set()
         self._scalars: list[Value] = []
         self._builtins: dict[str, Value] = {}
@@ -204,6 +205,8 @@ class Writer:
             yield
 
     def jump(self, kind: Literal["break", "continue", "return"]) -> None:
+        for last_step in self.before_return if kind == "return" else ():
+            last_step()
         self.emit(Statement(kind))
 
     @contextmanager
