@@ -15,7 +15,7 @@ from fusewright.lang.textures import texel_dtype
 TARGET = Target("glsl", texture_limits=TEXTURE_LIMITS)
 
 # Without these, NVIDIA's GLSL compiler makes code up to four times slower than its Vulkan one.
-_NVIDIA_OPTIONS = ("fastmath on", "ifcvt all", "inline all")
+_NVIDIA_OPTIONS: tuple[str, ...] = ()
 _PREFIXES = {BOOL: "b", I32: "i", U32: "u", F32: ""}
 _SHAPES = {"2d": "2D", "2d_array": "2DArray", "3d": "3D", "buffer": "Buffer"}
 _BITS = {
