@@ -233,6 +233,7 @@ def test_a_lost_device_raises(gpu, monkeypatch):
 def test_an_absent_driver_says_how_to_get_one(api, tmp_path):
     names = (
         "OCL_ICD_VENDORS",
+        "OCL_ICD_FILENAMES",
         "VK_DRIVER_FILES",
         "VK_ICD_FILENAMES",
         "__EGL_VENDOR_LIBRARY_FILENAMES",

@@ -14,7 +14,9 @@ from fusewright.dialects.printer import Printer, bare
 from fusewright.lang.ir import Function, Memory, Statement, all_statements
 from fusewright.lang.textures import texel_dtype
 
-TARGET = Target("opencl", narrow_access=True, int64=True, texture_limits=TEXTURE_LIMITS)
+TARGET = Target(
+    "opencl", offset_alignment=512, narrow_access=True, int64=True, texture_limits=TEXTURE_LIMITS
+)
 
 _LIBRARY = (
     "floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2",

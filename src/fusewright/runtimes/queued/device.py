@@ -92,7 +92,8 @@ class QueuedDevice(Device):
 
     def compile(self, kernels: Sequence[Kernel]) -> list[Any]:
         """Pipelines, which release their driver objects when dropped."""
-        builds = [self._begun.pop(kernel.source, None) or self.begin(kernel) for kernel in kernels]
+        begun = self._begun
+        builds = [begun.pop(k.source) if k.source in begun else self.begin(k) for k in kernels]
         return [finish() for finish in builds]
 
     @abstractmethod
