@@ -204,6 +204,7 @@ def test_source_does_not_depend_on_the_locale(device, graph, locales, monkeypatc
             plan = compare(graph, device)[0].model.plan(graph.feeds[0]())
             sources.append([kernel.source for kernel in plan.kernels])
     finally:
+        monkeypatch.undo()  # LOCPATH hides the system's locales.
         locale.setlocale(locale.LC_ALL, before)
     assert sources[0] == sources[1]
 

@@ -43,7 +43,14 @@ def test_every_rule_has_a_case():
             fill(file.main)
         return {kind for file in graphs.values() for kind in file.kinds}
 
-    assert set(RULES) - kinds(CASES) == {"Resampler"}
+    # LiteRT has no kernel for these, so they have tests of their own.
+    others = {
+        "Resampler",
+        "Landmarks2TransformMatrix",
+        "TransformLandmarks",
+        "TransformTensorBilinear",
+    }
+    assert set(RULES) - kinds(CASES) == others
     assert set(INTEGER_RULES) - kinds(quantized_cases.CASES) == set()
 
 

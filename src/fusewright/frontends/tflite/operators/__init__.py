@@ -10,6 +10,7 @@ from fusewright.frontends.tflite.operators import (  # noqa: F401
     integer_arithmetic,
     integer_layers,
     integer_recurrent,
+    landmarks,
     layers,
     movement,
     random,
