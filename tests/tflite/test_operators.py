@@ -144,7 +144,9 @@ def test_the_list_of_operators_is_current(request):
     assert (root / "docs" / "operators.md").read_text().startswith(page.partition("## ONNX")[0])
 
 
-@pytest.mark.parametrize("name", ["convolutions-int8", "convolutions-uint8", "dense-int8"])
+@pytest.mark.parametrize(
+    "name", ["convolutions-int8", "convolutions-uint8", "convolutions-int16", "dense-int8"]
+)
 def test_tensor_core_schedules_are_exact(name, graph):
     """CUDA's kernels, run by the checking interpreter."""
     CASES[name][0](graph)

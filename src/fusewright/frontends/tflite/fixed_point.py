@@ -1,6 +1,7 @@
 """The fixed-point arithmetic of LiteRT's reference kernels, as functions of kernel values.
 
-It runs once per output element, so the common cases stay short and within 32 bits.
+It runs once per output element, so the common cases stay short and within 32 bits. Lanes
+outside a tensor read every parameter as zero, which must still give valid shift counts.
 """
 
 from __future__ import annotations
@@ -76,11 +77,12 @@ def rescaler(
     exponent = np.where(multiplier.mantissa == 0, -1, multiplier.exponent).astype(I32)
     lefts, rights = np.maximum(exponent, 0) + np.int32(lift), np.maximum(-exponent, 0)
     power_of_two = np.all(multiplier.mantissa == 1 << 30) and lefts.min() > 0
+    lefts = lefts - np.int32(power_of_two)
     has_room = bound * 2.0 ** int(lefts.max()) < 1 << 29
 
     def formula(x: Value, mantissa: Value, left: Value, right: Value) -> Value:
         if power_of_two:
-            return rounding_shift(x << (left - 1), right)
+            return rounding_shift(x << left, right)
         if not has_room:
             return rounding_shift(doubling_high_multiply(x << left, mantissa), right)
         # With two spare bits one high product holds the bit that the first rounding needs.
@@ -104,10 +106,10 @@ def wide_rescaler(multiplier: Multiplier) -> tuple[Callable[..., Value], list[Ho
     """For a 64-bit accumulator: a 16-bit mantissa, and one rounding, half up."""
 
     def formula(x: Value, mantissa: Value, shift: Value) -> Value:
-        return cast((((x * cast(mantissa, I64)) >> cast(shift - 1, I64)) + 1) >> 1, I32)
+        return cast((((x * cast(mantissa, I64)) >> cast(shift, I64)) + 1) >> 1, I32)
 
     reduced = np.minimum((multiplier.mantissa.astype(I64) + (1 << 15)) >> 16, 0x7FFF)
-    shifts = np.maximum(15 - multiplier.exponent, 1)
+    shifts = np.maximum(14 - multiplier.exponent, 0)
     return formula, [uniform(each.astype(I32)) for each in (reduced, shifts)]
 
 
