@@ -142,7 +142,7 @@ def _wide_softmax(below_top: Tensor, scale: float) -> Tensor:
         return maths.clamp((((normalized >> 13) + 1) >> 1) - 65536, 0, 65535)
 
     def share(weight: Value, inverse: Value, total: Value) -> Value:
-        halves = (weight * inverse) >> (30 - fixed_point.leading_zeros(total))
+        halves = (weight * inverse) >> maths.maximum(30 - fixed_point.leading_zeros(total), 0)
         return maths.clamp((halves + 1) >> 1, 0, 32767)
 
     exponentials, inverses = _wide_softmax_tables()
