@@ -65,9 +65,9 @@ def lowers(*kinds: str, domain: str = "") -> Callable[[Lowering], Lowering]:
     return register
 
 
-def hosts(*kinds: str) -> Callable[[Lowering], Lowering]:
+def hosts(*kinds: str, domain: str = "") -> Callable[[Lowering], Lowering]:
     def register(function: Lowering) -> Lowering:
-        HOST_STEPS.update({("", kind): function for kind in kinds})
+        HOST_STEPS.update({(domain, kind): function for kind in kinds})
         return function
 
     return register

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from fusewright.core.dtypes import I32, I64
 from fusewright.core.errors import ModelError
+from fusewright.frontends.onnx.operators.assignment import assigned_slice
 from fusewright.frontends.onnx.operators.movement import along, positions
 from fusewright.frontends.onnx.operators.reductions import widened
 from fusewright.frontends.onnx.registry import Ints, Node, lowers
@@ -41,6 +42,8 @@ def scatter_nd(
             ops.full(x.shape, 1, I32), indices, ops.full(updates.shape, 1, I32), "add"
         )
         return total / count if x.dtype.kind == "f" else total // count
+    if reduction == "none" and (result := assigned_slice(x, indices, updates)) is not None:
+        return result
     return ops.scatter_nd(x, indices, updates, "set" if reduction == "none" else reduction)
 
 

@@ -5,17 +5,18 @@ host step that runs one unrolled chunk on the device repeatedly, so a new length
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from fusewright.core.dtypes import F32, F64, I32, HostArray
-from fusewright.core.errors import InputError, ModelError
+from fusewright.core.errors import InputError, ModelError, UnsupportedError
 from fusewright.frontends.onnx.operators import maps
+from fusewright.frontends.onnx.operators.quantised import dequantize, dynamic_quantize
 from fusewright.frontends.onnx.operators.reductions import widened
-from fusewright.frontends.onnx.registry import Flag, Floats, Node, Tensors, hosts, lowers
+from fusewright.frontends.onnx.registry import MICROSOFT, Flag, Floats, Node, Tensors, hosts, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import Call, NeedsHost, Network, Operator, TensorSpec
 from fusewright.graph.tensor import Tensor
@@ -76,6 +77,7 @@ def _gru_step(cell: _Cell, x: Tensor, state: Tensors) -> Tensors:
 
 def _lstm_step(cell: _Cell, x: Tensor, state: Tensors) -> Tensors:
     (h, c), (f, g, squash) = state, cell.activations
+    h = _rounded(h) if cell.node.domain == MICROSOFT else h
     enter, leave, keep, fresh = _gates(h @ cell.weights + cell.bias + x, 4)
 
     def gate(total: Tensor, number: int, memory: Tensor) -> Tensor:
@@ -246,3 +248,66 @@ def _in_chunks(node: Node, chunk: Network, inputs: Sequence[Any], call: Call) ->
         parts.append(part)
     y = np.concatenate(parts, 1)[np.arange(len(backwards))[:, None, None], order, rows]
     return [result.astype(x.dtype) for result in _arranged(np, [y, *states], lengths, layout)]
+
+
+# ONNX Runtime's dynamic quantiser leaves an LSTM with byte weights, which rounds its whole input,
+# and each step's state, to bytes.
+
+
+@lowers("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantised_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward",
+    hidden_size: int = 0,
+    input_forget: Flag = 0,
+    node: Node,
+) -> Tensors:
+    w, r = _real_weights(w, w_scale, w_zero), _real_weights(r, r_scale, r_zero)
+    others = bias, lengths, initial_h, initial_c, peepholes
+    return recurrent(
+        _rounded(x), w, r, *others, direction=direction, node=replace(node, kind="LSTM")
+    )
+
+
+@hosts("DynamicQuantizeLSTM", domain=MICROSOFT)
+def _quantised_host_step(node: Node, constants: Sequence[Any]) -> Callable[..., Any]:
+    stored = [(constants[1], *constants[8:10]), (constants[2], *constants[10:12])]
+
+    @cache
+    def prepared() -> tuple[list[HostArray], Callable[..., Any]]:
+        if any(array is None for arrays in stored for array in arrays):
+            raise UnsupportedError("a long quantised LSTM needs constant weights")
+        weights = [_real_weights(*map(ops.constant, arrays)).known() for arrays in stored]
+        return weights, _host_step(replace(node, kind="LSTM"), [None, *weights, *constants[3:8]])
+
+    def run(inputs: Sequence[Any], call: Call) -> Any:
+        weights, step = prepared()
+        return step([_rounded(ops.constant(inputs[0])).known(), *weights, *inputs[3:8]], call)
+
+    return run
+
+
+def _rounded(x: Tensor) -> Tensor:
+    return dequantize(*dynamic_quantize(x)) if x.size else x
+
+
+def _real_weights(stored: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """From [direction, inputs, gates], with parameters for each direction or each column."""
+    scale, zero = (each.reshape(stored.shape[0], 1, -1) for each in (scale, zero))
+    return ((ops.astype(stored, F32) - ops.astype(zero, F32)) * scale).transpose((0, 2, 1))
