@@ -38,6 +38,9 @@ BODIES = {
     "scaled size": """n = Shape<start=2>(x) f = Cast<to=1>(n) g = Mul(f, half) h = Floor(g)
         i = Cast<to=7>(h) j = Shape<end=2>(x) t = Concat<axis=0>(j, i)
         y = Resize<mode="linear">(x, , , t)""",
+    "bicubic": 'y = Resize<mode="cubic">(x, , doubling)',
+    "bicubic between corners": """j = Shape<end=3>(x) t = Concat<axis=0>(j, at3)
+        y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , , t)""",
     "windows": """n = Gather(s, at3) f = Cast<to=1>(n) g = Div(f, seven) h = Ceil(g)
         i = Cast<to=7>(h) y = Slice(x, at0, i, at3)""",
     "pad to a multiple": """n = Gather(s, at3) r = Mod(n, at3) d = Sub(at3, r)

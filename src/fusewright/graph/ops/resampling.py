@@ -33,14 +33,19 @@ def resize(
     return x
 
 
-def _resize_axis(x: Tensor, axis: int, count: Extent, mode: str, align: Alignment) -> Tensor:
-    extent = x.shape[axis]
-    # Output i lies at (i * step + offset) / scale in the input.
-    step, offset, scale = {
+def position_terms(extent: Extent, count: Extent, align: Alignment) -> tuple[Extent, ...]:
+    """Output i lies at (i * step + offset) / scale in the input."""
+    terms: dict[Alignment, tuple[Extent, ...]] = {
         "half_pixel": (2 * extent, extent - count, 2 * count),
         "corners": (extent - 1, 0, larger(count - 1, 1)),
         "asymmetric": (extent, 0, count),
-    }[align]
+    }
+    return terms[align]
+
+
+def _resize_axis(x: Tensor, axis: int, count: Extent, mode: str, align: Alignment) -> Tensor:
+    extent = x.shape[axis]
+    step, offset, scale = position_terms(extent, count, align)
     if mode == "nearest" and align != "asymmetric":
         step, offset, scale = 2 * step, 2 * offset + scale, 2 * scale
     step, offset, scale = _lowest_terms(step, offset, scale)

@@ -14,9 +14,12 @@ from fusewright.frontends.onnx.operators.movement import along
 from fusewright.frontends.onnx.registry import Flag, Ints, Node, lowers
 from fusewright.graph import ops
 from fusewright.graph.network import check_size
+from fusewright.graph.ops.resampling import Alignment, position_terms
 from fusewright.graph.sampling import cubic_weights
 from fusewright.graph.shapes import extents
 from fusewright.graph.tensor import Tensor
+from fusewright.lang import maths
+from fusewright.lang.values import Value, cast
 
 Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "cubic"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -145,11 +148,11 @@ def _resample(x: Tensor, plan: list[_Axis], method: _Method) -> Tensor:
 
 def _by_formula(x: Tensor, axis: _Axis, method: _Method) -> Tensor | None:
     length, how = x.shape[axis.index], method.transformation
-    if axis.scale is not None or method.mode == "cubic" or not length or not axis.count:
+    if axis.scale is not None or not length or not axis.count:
         return None
     if how == "half_pixel_symmetric" or (how == "pytorch_half_pixel" and axis.count > 1):
         how = "half_pixel"
-    align: Literal["half_pixel", "corners", "asymmetric"]
+    align: Alignment
     if method.mode == "nearest":
         floors = (how, method.rounding) == ("asymmetric", "floor")
         rounds = how == "half_pixel" and method.rounding.startswith("round")
@@ -172,11 +175,40 @@ def _by_formula(x: Tensor, axis: _Axis, method: _Method) -> Tensor | None:
         if how == "half_pixel"
         else "asymmetric"
     )
+    if method.mode == "cubic":
+        is_fixed = isinstance(length, int) and isinstance(axis.count, int)
+        return None if is_fixed or method.exclude_outside else _cubic(x, axis, align, method)
     size = [axis.count if a == axis.index else n for a, n in enumerate(x.shape)]
     mode: Literal["nearest", "linear"] = "nearest" if method.mode == "nearest" else "linear"
     if x.ndim > 2 and axis.index > 1:
         return ops.moveaxis(ops.resize(ops.moveaxis(x, 1, -1), size[2:], mode, align), -1, 1)
     return ops.resize(x[None, ..., None], size, mode, align).reshape(size)
+
+
+def _cubic(x: Tensor, axis: _Axis, align: Alignment, method: _Method) -> Tensor:
+    length, count = x.shape[axis.index], axis.count
+    step, offset, scale = position_terms(length, count, align)
+    offset += scale  # One element on, no position is negative.
+    if (count - 1) * step + offset >= 1 << 31:
+        raise ModelError(f"resizing {length} to {count} is beyond the range of exact positions")
+    shape = [count if a == axis.index else n for a, n in enumerate(x.shape)]
+    real = register_dtype(x.dtype) if x.dtype.kind == "f" else F32
+
+    def term(ahead: int) -> Tensor:
+        def source(at: list[Value]) -> list[Value]:
+            nearest = (at[axis.index] * step + offset) // scale - 1
+            at[axis.index] = maths.clamp(nearest + ahead, 0, length - 1)
+            return at
+
+        def weight(i: Value) -> Value:
+            fraction = cast((i * step + offset) % scale, real) / cast(scale, real)
+            near, far = cubic_weights(abs(fraction - ahead), method.cubic_a)
+            return cast(near if ahead in (0, 1) else far, real)
+
+        weights = along(ops.elementwise(weight, ops.arange(count)), axis.index, x.ndim)
+        return ops.reindex(x, shape, source) * weights
+
+    return reduce(ops.add, map(term, range(-1, 3)))
 
 
 def _source_positions(length: int, axis: _Axis, how: Transformation) -> HostArray:
