@@ -33,14 +33,19 @@ def _with_sign_of(v: Value, size: Value) -> Value:
     return select(v < 0, -size, size)
 
 
+def _half_exp(v: Value) -> Value:
+    """Finite where exp itself overflows. Drivers would reorder a product of two halves."""
+    return maths.exp(v - math.log(2))
+
+
 def _sinh(v: Value) -> Value:
-    grown, half = maths.expm1(abs(v)), maths.exp(abs(v) / 2)
-    return _with_sign_of(v, select(abs(v) > 20, half / 2 * half, (grown + grown / (grown + 1)) / 2))
+    grown = maths.expm1(abs(v))
+    near = (grown + grown / (grown + 1)) / 2
+    return _with_sign_of(v, select(abs(v) > 20, _half_exp(abs(v)), near))
 
 
 def _cosh(v: Value) -> Value:
-    half = maths.exp(abs(v) / 2)
-    return half / 2 * half + maths.exp(-abs(v)) / 2
+    return select(abs(v) > 20, _half_exp(abs(v)), (maths.exp(v) + maths.exp(-v)) / 2)
 
 
 def _asinh(v: Value) -> Value:
