@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+import time
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -27,6 +28,7 @@ def main(
     tune: Annotated[bool, Option(help="Tune first, one model at a time.")] = False,
     seconds: Annotated[float, Option(help="Of timing, for each figure.")] = 0.3,
     percentile: Annotated[float, Option(help="Of the times; 0 suits a busy machine.")] = 50,
+    cpu_time: Annotated[bool, Option(help="Count processor time, not wall time.")] = False,
     together: Annotated[int, Option(help="Processes that get ready at once.")] = 6 * usable_cores(),
     deadline: Annotated[float, Option(help="Seconds after which it prints what it has.")] = 3600,
     profile: Annotated[bool, Option(help="Add each of our kernels' times to the JSON.")] = False,
@@ -55,7 +57,8 @@ def main(
             raise typer.BadParameter("no row matches")
         results: dict[harness.Job, harness.Result] = {}
         jobs, shown = list(dict.fromkeys(job for table in tables for job in table.jobs)), 0
-        waves = harness.run(jobs, 1 if tune else together, seconds, deadline, profile)
+        clock = time.process_time if cpu_time else time.perf_counter
+        waves = harness.run(jobs, 1 if tune else together, seconds, deadline, profile, clock)
         for wave in chain(waves, [None]):
             results |= wave or {}
             summaries = [report.summarise(table, results, percentile) for table in tables]

@@ -21,6 +21,8 @@ import numpy as np
 ROUNDS = 3
 _GRACE_SECONDS = 3
 
+Clock = Callable[[], float]
+
 
 @dataclass
 class Contender:
@@ -50,19 +52,21 @@ class Result:
     failure: str = ""
 
 
-def sample(call: Callable[[], Any], seconds: float) -> list[float]:
+def sample(
+    call: Callable[[], Any], seconds: float, clock: Clock = time.perf_counter
+) -> list[float]:
     """Times of calls. The first fifth, which finds caches and clocks cold, is left out."""
-    times, deadline = [], time.perf_counter() + seconds
+    times, deadline = [], time.monotonic() + seconds
     while True:
-        start = time.perf_counter()
+        start = clock()
         own = call()
-        end = time.perf_counter()
+        end = clock()
         times.append(own if type(own) is float else end - start)
-        if end > deadline:
+        if time.monotonic() > deadline:
             return times[len(times) // 5 :]
 
 
-def _serve(job: Job, parent: Connection, seconds: float) -> None:
+def _serve(job: Job, parent: Connection, seconds: float, clock: Clock) -> None:
     os.setpgrp()  # So that its own children can be stopped with it.
     os.dup2(2, 1)  # Libraries chatter, and the tables go to the standard output.
     try:
@@ -74,7 +78,7 @@ def _serve(job: Job, parent: Connection, seconds: float) -> None:
         calls = contender.calls
         for turn, _ in enumerate(iter(parent.recv, "profile")):
             calls = calls if turn < contender.rounds else {}
-            parent.send(Result({key: sample(call, seconds) for key, call in calls.items()}))
+            parent.send(Result({key: sample(call, seconds, clock) for key, call in calls.items()}))
         parent.send(Result(facts={"profile": contender.profile()} if contender.profile else {}))
     except Exception as error:
         traceback.print_exc()
@@ -82,11 +86,11 @@ def _serve(job: Job, parent: Connection, seconds: float) -> None:
 
 
 class _Worker:
-    def __init__(self, job: Job, seconds: float) -> None:
+    def __init__(self, job: Job, seconds: float, clock: Clock) -> None:
         context = multiprocessing.get_context("spawn")
         self.result = Result()
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(job, theirs, seconds))
+        self.process = context.Process(target=_serve, args=(job, theirs, seconds, clock))
         self.process.start()
         theirs.close()
 
@@ -118,7 +122,12 @@ class _Worker:
 
 
 def run(
-    jobs: Sequence[Job], together: int, seconds: float, deadline: float, profile: bool = False
+    jobs: Sequence[Job],
+    together: int,
+    seconds: float,
+    deadline: float,
+    profile: bool = False,
+    clock: Clock = time.perf_counter,
 ) -> Iterator[dict[Job, Result]]:
     """The results of each wave of jobs. `seconds` is the time given to each call of each.
 
@@ -128,7 +137,9 @@ def run(
     for first in range(0, len(jobs), together):
         if time.monotonic() > end:
             return
-        wave = {job: _Worker(job, seconds / ROUNDS) for job in jobs[first : first + together]}
+        wave = {
+            job: _Worker(job, seconds / ROUNDS, clock) for job in jobs[first : first + together]
+        }
         try:
             ready_by = end - min(len(wave) * seconds, (end - time.monotonic()) / 4)
             for worker in wave.values():
