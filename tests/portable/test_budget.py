@@ -106,7 +106,8 @@ def test_tensors_live_in_textures_where_they_can(runtime, budget, kind, precisio
         y = ops.relu(ops.conv(y, weights))
     graph, data = optimize(Graph([x], {"y": y})), rng.standard_normal(x.shape).astype(F32)
     [expected] = evaluate(graph.results, {x: data})
-    target = replace(budget, texture_storage=kind, fast_shared=False)
+    # A matrix atom's lanes hold less than a texel each.
+    target = replace(budget, texture_storage=kind, fast_shared=False, atoms=())
 
     def textures(target):
         return [b.texture for b in compile_graph(graph, target, precision).buffers if b.texture]

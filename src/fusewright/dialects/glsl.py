@@ -1,4 +1,8 @@
-"""GLSL ES 3.10 compute shaders."""
+"""GLSL ES 3.10 compute shaders.
+
+NVIDIA's `#pragma optionNV(ifcvt all)` makes kernels up to four times faster, and wrong: it performs
+masked stores unmasked.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,6 @@ from fusewright.lang.textures import texel_dtype
 
 TARGET = Target("glsl", texture_limits=TEXTURE_LIMITS)
 
-# Without these, NVIDIA's GLSL compiler makes code up to four times slower than its Vulkan one.
-_NVIDIA_OPTIONS: tuple[str, ...] = ()
 _PREFIXES = {BOOL: "b", I32: "i", U32: "u", F32: ""}
 _SHAPES = {"2d": "2D", "2d_array": "2DArray", "3d": "3D", "buffer": "Buffer"}
 _BITS = {
@@ -87,8 +89,6 @@ class GlslPrinter(PortablePrinter):
         precision = "mediump" if self.function.relaxed and "BitsToFloat" not in body else "highp"
         x, y, z = self.function.workgroup
         lines = [f"#extension {name} : require" for name in extensions]
-        if self.target.architecture == "nvidia":
-            lines += [f"#pragma optionNV({option})" for option in _NVIDIA_OPTIONS]
         lines += [
             f"precision {precision} float;",
             "precision highp int;",

@@ -1,4 +1,7 @@
-"""OpenCL C 1.2. `Target.architecture` names the extension that has shuffles: ptx, intel or khr."""
+"""OpenCL C 1.2. `Target.architecture` names the extension that has shuffles: ptx, intel or khr.
+
+A kernel takes its memories, then its scalars, then a byte offset into each of its buffers.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,7 @@ from fusewright.dialects.printer import Printer, bare
 from fusewright.lang.ir import Function, Memory, Statement, all_statements
 from fusewright.lang.textures import texel_dtype
 
-TARGET = Target(
-    "opencl", offset_alignment=512, narrow_access=True, int64=True, texture_limits=TEXTURE_LIMITS
-)
+TARGET = Target("opencl", narrow_access=True, int64=True, texture_limits=TEXTURE_LIMITS)
 
 _LIBRARY = (
     "floor", "ceil", "trunc", "rint", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2",
@@ -122,9 +123,12 @@ class OpenClPrinter(PortablePrinter):
             attributes += f", intel_reqd_sub_group_size({self.target.subgroup_size})"
         parameters = [self._parameter(memory) for memory in self.arguments]
         parameters += [f"{self.type_name(x.dtype)} {name}" for x, name in self.scalars.items()]
+        buffers = [self.names[memory] for memory in self.arguments if not memory.texture]
+        parameters += [f"uint offset_{name}" for name in buffers]
         if self.arguments and all(x.texture and x.texture.kind == "buffer" for x in self.arguments):
             parameters.append("__global int* unused")  # PoCL crashes on image buffers alone.
-        storage = [
+        storage = [f"{name} += offset_{name} / 16;" for name in buffers]
+        storage += [
             f"{_SPACES[x.space]} uint4 {self.names[x]}[{self.size(x) // 16}];"
             for x in self.shared + self.locals
         ]

@@ -131,7 +131,6 @@ class GlesDevice(QueuedDevice):
             textures["buffer"] = (_integer(_MAX_TEXTURE_BUFFER_SIZE), 1, 1)
         target = Target(
             "glsl",
-            "nvidia" if "NVIDIA" in self.identity else "",
             max_threads=min(
                 _integer(gl.GL_MAX_COMPUTE_WORK_GROUP_INVOCATIONS),
                 _integer(gl.GL_MAX_COMPUTE_WORK_GROUP_SIZE, 0),

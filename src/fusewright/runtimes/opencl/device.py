@@ -1,4 +1,7 @@
-"""An OpenCL device, with one in-order queue. A range of a buffer is bound as a sub-buffer."""
+"""An OpenCL device, with one in-order queue.
+
+Kernels take offsets instead of sub-buffers: releasing a large model's crashed NVIDIA's driver.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from math import prod
 from typing import Any
@@ -54,7 +57,6 @@ class Storage:
     memory: Any
     under: Any = None  # The buffer of an image buffer.
     mapping: Any = None
-    ranges: dict[tuple[int, int], Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -100,9 +102,9 @@ def _target(device: Any) -> Target:
         # The limit is per kernel, and lower for one that needs many registers.
         max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], 1024),
         max_shared_bytes=min(device.local_mem_size - 256, 64 << 10),
-        max_buffers=min(device.max_parameter_size // 16, 64),
+        max_buffers=min(device.max_parameter_size // 32, 64),
         max_binding_bytes=min(device.max_mem_alloc_size, (1 << 31) - 256),
-        offset_alignment=max(device.mem_base_addr_align // 8, 64),
+        offset_alignment=256,
         subgroup_size=subgroup_size,
         narrow_access=True,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in offered,
@@ -172,9 +174,8 @@ class OpenClDevice(QueuedDevice):
     def destroy(self, handle: Storage) -> None:
         if handle.mapping:
             handle.mapping.release(self._queue)
-            self._queue.flush()
-        for memory in (*handle.ranges.values(), handle.memory):
-            memory.release()
+            self._queue.finish()
+        handle.memory.release()
         if handle.under:
             self.destroy(handle.under)
 
@@ -216,13 +217,13 @@ class OpenClDevice(QueuedDevice):
 
     def prepare(self, step: Step) -> Launch:
         (kernel,) = step.pipeline.all_kernels()
-        arguments = [
-            storage.memory if parameter.texture or not offset else _range(storage, offset, size)
-            for parameter, (storage, offset, size) in zip(
-                step.kernel.parameters, step.ranges, strict=True
-            )
-        ]
+        arguments = [storage.memory for storage, _, _ in step.ranges]
         arguments += [step.scalars[s.offset : s.offset + 4] for s in step.kernel.scalars]
+        arguments += [
+            offset.to_bytes(4, "little")
+            for parameter, (_, offset, _) in zip(step.kernel.parameters, step.ranges, strict=True)
+            if not parameter.texture
+        ]
         if kernel.num_args > len(arguments):
             arguments.append(self._unused)
         for position, argument in enumerate(arguments):
@@ -269,9 +270,3 @@ class OpenClDevice(QueuedDevice):
         ]
         queue.finish()
         return [(event.profile.end - event.profile.start) / 1e3 for event in events]
-
-
-def _range(storage: Storage, offset: int, size: int) -> Any:
-    if (offset, size) not in storage.ranges:
-        storage.ranges[offset, size] = storage.memory.get_sub_region(offset, size)
-    return storage.ranges[offset, size]
