@@ -200,3 +200,17 @@ def test_nvrtc_accepts_the_asynchronous_statements(capability):
         "cp.async" in s and ("wgmma" in s) == ("mapa" in s) == (capability == 90) for s in sources
     )
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins(sources, target.architecture))
+
+
+def test_the_widest_tiles_get_the_registers_that_they_need():
+    pytest.importorskip("cuda.bindings")
+    from fusewright.runtimes.cuda.nvrtc import cubins
+
+    x = placeholder("x", (12544, 512), F16)
+    graph = Graph([x], {"y": (x @ numbers((512, 1024), F16)).astype(F16)})
+
+    def choose(choice):
+        return next(s for s in choice.schedules if "tiles 128x256x" in s.name)
+
+    [kernel] = compile_graph(graph, CUDA, "fp16", choose=choose).kernels
+    assert cubins([kernel.source], CUDA.architecture)[0].startswith(b"\x7fELF")

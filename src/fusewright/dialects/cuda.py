@@ -176,7 +176,7 @@ class CudaPrinter(Printer):
             storage.append(f"char* const {self.names[memory]} = shared + {offset};")
             offset += self.size(memory)
         storage += [f"__align__(16) char {self.names[x]}[{self.size(x)}];" for x in self.locals]
-        attributes = self._launch_bounds()
+        attributes = self._launch_bounds(body)
         for size in {s.data for s in self.usage.live if s.op == "cluster_open"}:
             attributes += f" __cluster_dims__({size})"
         helpers = self.helpers(body)
@@ -194,14 +194,16 @@ class CudaPrinter(Printer):
             + f"{body}\n}}\n"
         )
 
-    def _launch_bounds(self) -> str:
+    def _launch_bounds(self, body: str) -> str:
         """ptxas saves registers to fit many workgroups, even if that serialises loads, unless it
         is told that there will be few."""
         threads = prod(self.function.workgroup)
         crowd = -(-prod(map(hint, self.function.grid)) // self.target.rates.units)
         if threads * crowd > 1024:
             return f"__launch_bounds__({threads})"
-        return f"__launch_bounds__({threads}, {max(min(crowd, 512 // threads), 1)})"
+        # The sums of `wgmma` cannot spill, so a cap on registers could make it fail to compile.
+        residents = 1 if "wgmma" in body else max(min(crowd, 512 // threads), 1)
+        return f"__launch_bounds__({threads}, {residents})"
 
     def rewrite(self, value: Value) -> Value | None:
         if value.op == "pack_half" and self.target.atoms:
