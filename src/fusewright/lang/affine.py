@@ -125,9 +125,9 @@ def simplify(op: str, *args: Value) -> Value | None:
             return a * args[1] + b
         case "mul":
             return _multiply(a, b)
-        case "shl" if b.op == "const" and a.is_index:
+        case "shl" if b.op == "const" and a.is_index and 0 <= b.data < 32:
             return combine(((a, 1 << b.data),))
-        case "shr" if b.op == "const" and a.is_index and a.low >= 0 and b.data < 31:
+        case "shr" if b.op == "const" and a.is_index and a.low >= 0 and 0 <= b.data < 31:
             return divide(a, const(1 << b.data))
         case "abs" if a.low >= 0:
             return a
@@ -207,7 +207,7 @@ def bounds(op: str, args: Sequence[Value]) -> tuple[int, int] | None:
             return 0, min(x.high for x in args if x.low >= 0)
         case "or" | "xor" if a.low >= 0 and b.low >= 0:
             return 0, (1 << max(a.high, b.high).bit_length()) - 1
-        case "shr" if b.op == "const":
+        case "shr" if b.op == "const" and b.data >= 0:
             return a.low >> b.data, a.high >> b.data
         case "div":
             return max(a.low, 0) // max(b.high, 1), max(a.high, 0) // max(b.low, 1)
