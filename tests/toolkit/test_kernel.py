@@ -47,7 +47,9 @@ def product(k, a, b, out):
 def test_the_accumulator_is_accurate_on_every_atom(device, random, dtype):
     a, b = ((20 * random(*shape)).astype(dtype) for shape in [(19, 37), (37, 11)])
     expected = a.astype(float) @ b.astype(float)
-    assert_allclose(product.on(device)(a, b), expected, 0, 2e-3)
+    # NVIDIA's tensor cores truncate each sum. Without the split, the error would be near 2.
+    slack = 1e-2 if (device, dtype) == ("cuda", np.float32) else 2e-3
+    assert_allclose(product.on(device)(a, b), expected, 0, slack)
     if device == "numpy":
         inputs = [placeholder(name, x.shape, x.dtype) for name, x in (("a", a), ("b", b))]
         graph = Graph(inputs, {"out": product(*inputs)})
