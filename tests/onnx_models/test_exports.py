@@ -1,8 +1,17 @@
 """Forms that exporters and quantisers leave in a model."""
 
 import numpy as np
+import onnx
 import pytest
-from support.onnx_models import assert_matches, build, integers, load, random
+from support.onnx_models import (
+    assert_close,
+    assert_matches,
+    build,
+    integers,
+    load,
+    random,
+    reference,
+)
 
 import fusewright as fw
 
@@ -65,3 +74,55 @@ def test_a_dynamically_quantised_lstm(device, steps, columns):
         zero=np.zeros((2, *columns), np.int8),
     )
     assert_matches(model, random(steps, 1, 5), device=device)
+
+
+GROUPED = """(float[B,T,128] x, float[B,2,P,16] k0, float[B,2,P,16] v0, int64[B,S] mask)
+    => (float[B,T,64] y, float[B,2,N,16] k1, float[B,2,N,16] v1) {{
+    n = ReduceSum<keepdims=0>(mask, at1) m = Sub(n, at1) last = Cast<to=6>(m)
+    s = Shape(mask) t = Gather(s, one) total = Cast<to=6>(t)
+    q, k, v = Split<axis=2>(x, widths)
+    y, k1, v1 = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, {options}>(
+        {operands}, k0, v0, last, total, cos, sin) }}"""
+
+
+@pytest.mark.long_tail
+@pytest.mark.parametrize(
+    ("operands", "options"),
+    [
+        ("q, k, v", "do_rotary=1"),
+        ("x, , ", "do_rotary=1, rotary_interleaved=1, local_window_size=3, scale=0.5"),
+    ],
+)
+def test_grouped_attention_follows_its_cache(device, operands, options):
+    model = build(
+        GROUPED.format(operands=operands, options=options),
+        at1=[1],
+        one=1,
+        widths=[64, 32, 32],
+        cos=np.cos(random(16, 8)),
+        sin=np.sin(random(16, 8)),
+    )
+    # New tokens, cached ones, and each row's length: a prompt, steps, uneven rows, a spare cache.
+    calls = [(5, 0, [5, 5]), (1, 5, [6, 6]), (1, 6, [7, 4]), (1, 7, [3, 8]), (3, 9, [7])]
+    with load(model, device) as loaded:
+        for count, cached, lengths in calls:
+            caches = [random(len(lengths), 2, cached, 16, seed=seed) for seed in (1, 2)]
+            mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+            inputs = [random(len(lengths), count, 128), *caches, mask]
+            assert_close(loaded.run(inputs), reference(model, *inputs))
+        with pytest.raises(fw.InputError, match="out of range"):
+            loaded.run([*inputs[:3], np.ones((1, 13), np.int64)])
+
+
+@pytest.mark.long_tail
+@pytest.mark.parametrize("zeros", ["", ", z"])
+@pytest.mark.parametrize("stored", ["UINT8", "UINT4", "INT4"])
+def test_a_four_bit_embedding(device, stored, zeros):
+    call = f"com.microsoft.GatherBlockQuantized<block_size=16>(table, x, s{zeros})"
+    model = build(f"(int64[2,2] x) => (float[2,2,64] y) {{ y = {call} }}", s=random(5, 4))
+    for name, width in (("table", 32), ("z", 2)):
+        shape = [5, width if stored == "UINT8" else 2 * width]
+        data = integers(np.uint8, 5, width).tobytes()
+        kind = getattr(onnx.TensorProto, stored)
+        model.graph.initializer.append(onnx.helper.make_tensor(name, kind, shape, data, raw=True))
+    assert_matches(model, np.array([[4, 0], [-2, 1]]), device=device)

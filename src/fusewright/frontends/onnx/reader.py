@@ -45,7 +45,7 @@ OLDEST_OPSET = 7
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 # These give the same result on a constant that was widened exactly.
-_WIDENING = ("DequantizeLinear", "Cast")
+_WIDENING = ("DequantizeLinear", "Cast", "GatherBlockQuantized")
 
 
 def read(source: files.Source, custom_ops: Mapping[str, Any] | None = None) -> Network:
@@ -219,6 +219,7 @@ class _Reader:
             return []
         except ModelError as error:
             raise ModelError(f"{kind} {proto.name}".strip() + f": {error}") from error
+        node = replace(node, widened=any(name in self.widened for name in inputs))
         lower = partial(_lower, node, attributes, scope.opsets)
         on_host = None
         if (domain, kind) in HOST_STEPS:

@@ -48,6 +48,7 @@ class Node:
     attributes: Mapping[str, Any]
     wanted: tuple[bool, ...]  # Whether each output is named.
     identity: tuple[str, ...] = ()  # Its outputs' names, which no other node has.
+    widened: bool = False  # Whether an input is stored in a narrower type than its tensor has.
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]

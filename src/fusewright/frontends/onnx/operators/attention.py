@@ -3,8 +3,9 @@
 import math
 from typing import Literal
 
-from fusewright.core.dtypes import BOOL, F32
+from fusewright.core.dtypes import BOOL, F32, I32
 from fusewright.core.errors import ModelError, UnsupportedError
+from fusewright.core.extent import Extent, larger
 from fusewright.frontends.onnx.operators import quantised
 from fusewright.frontends.onnx.registry import (
     MICROSOFT,
@@ -16,6 +17,7 @@ from fusewright.frontends.onnx.registry import (
     lowers,
 )
 from fusewright.graph import ops
+from fusewright.graph.shapes import extent
 from fusewright.graph.tensor import Tensor
 
 
@@ -224,6 +226,76 @@ def multi_head_attention(
     q, k, v = (_split_heads(x, num_heads) for x in parts)
     k, v = _after(past_key, k), _after(past_value, v)
     return _attend((q, k, v), mask, attention_bias, node, mask_filter_value), k, v
+
+
+@lowers("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_tokens: Tensor,
+    longest: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    positions: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: Literal[1] = 1,
+    do_rotary: Flag = 0,
+    local_window_size: int = -1,
+    qk_output: Literal[0] = 0,
+    rotary_interleaved: Flag = 0,
+    scale: float = 0.0,
+    smooth_softmax: Literal[-1, 0] = 0,
+    softcap: float = 0.0,
+) -> Tensors:
+    """Each row's new tokens end at its own place in the cache. A first prompt starts at zero."""
+    if softcap:
+        raise UnsupportedError("a softcap")
+    if k is None or v is None:
+        packed = _split_heads(q, num_heads + 2 * kv_num_heads)
+        q, k, v = ops.split(packed, [num_heads, kv_num_heads, kv_num_heads], 1)
+    q, k, v = map(_split_heads, (q, k, v), (num_heads, kv_num_heads, kv_num_heads))
+    count, total = q.shape[2], extent(longest)
+    cached = 0 if past_key is None else past_key.shape[2]
+    ends = ops.astype(last_tokens, I32).reshape(q.shape[0], 1, 1, 1) + 1
+    is_first = count == total
+    fits = (ends >= (1 if is_first else count)) & (ends <= total) & (ends <= cached + count)
+    ends = ops.require(ends, fits, "a sequence length is out of range")
+    starts = ops.full(ends.shape, 0, I32) if is_first else ends - count
+    places = starts + ops.arange(count)[:, None]
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs the tables of cosines and sines")
+        at = places.reshape(-1, count) if positions is None else positions
+        q, k = (
+            rotary_embedding_by_position(x, at, cos, sin, interleaved=rotary_interleaved)
+            for x in (q, k)
+        )
+    room = larger(total, cached)
+    keys, values = _written(past_key, k, starts, room), _written(past_value, v, starts, room)
+    columns = ops.arange(total)
+    allowed = (columns <= places) & (columns < ends)
+    if local_window_size > 0:
+        allowed &= columns > places - min(local_window_size, 1 << 30)
+    k, v = (_repeat_heads(x[:, :, :total], num_heads) for x in (keys, values))
+    bias = _fitted(_only(allowed, attention_bias), q, k)
+    y = _merge_heads(ops.attention(q, k, v, bias, scale or None, safe=True))
+    return [ops.astype(each, v.dtype) for each in (y, keys, values)]
+
+
+def _written(past: Tensor | None, new: Tensor, starts: Tensor, room: Extent) -> Tensor:
+    """A cache of `room` tokens: the past up to each row's start, the new ones, then zeros."""
+    shape = (*new.shape[:2], room, new.shape[3])
+    fresh = ops.reindex(new, shape, lambda at, n: [*at[:2], at[2] - n, at[3]], starts, fill=0)
+    if past is None or not past.size:
+        return fresh
+    kept = ops.pad(past, [(0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)])
+    return ops.where(ops.arange(room)[:, None] < starts, kept, fresh)
 
 
 @lowers("RotaryEmbedding")

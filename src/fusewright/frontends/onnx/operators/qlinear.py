@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from fusewright.core.dtypes import F32, I32, U8
+from fusewright.core.errors import UnsupportedError
 from fusewright.core.extent import ceil_div
 from fusewright.frontends.onnx.operators import windows
 from fusewright.frontends.onnx.operators.quantised import (
@@ -176,3 +177,36 @@ def matmul_few_bits(
     weights = ops.astype(weights * ops.take(scales.reshape(N, blocks), block, 1), a.dtype)
     y = a @ ops.constant(weights.known()).transpose()
     return ops.astype(y if bias is None else y + bias, a.dtype)
+
+
+@lowers("GatherBlockQuantized", domain=MICROSOFT)
+def gather_few_bits(
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: Literal[0] = 0,
+    quantize_axis: Literal[1, -1] = 1,
+    node: Node,
+) -> Tensor:
+    """An embedding. Only the rows that are looked up become floats."""
+    if table.ndim != 2 or table.dtype.kind not in "iu" or block_size < 1:
+        raise UnsupportedError("only a table of integers with two axes, in blocks, is supported")
+
+    def rows(stored: Tensor) -> Tensor:
+        return ops.take(stored, indices.reshape(-1))
+
+    def integers(stored: Tensor) -> Tensor:
+        return ops.astype(rows(stored) if node.widened else _unpacked(rows(stored), bits), I32)
+
+    values = integers(table)
+    block = ops.arange(values.shape[1]) // block_size
+    if zeros is not None:
+        values = values - ops.take(integers(zeros), block, 1)
+    elif not node.widened:
+        values = values - (1 << bits - 1)
+    real = ops.astype(values, F32) * ops.take(rows(scales), block, 1)
+    return ops.astype(real, scales.dtype).reshape(*indices.shape, values.shape[1])
