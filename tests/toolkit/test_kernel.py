@@ -48,7 +48,7 @@ def test_the_accumulator_is_accurate_on_every_atom(device, random, dtype):
     a, b = ((20 * random(*shape)).astype(dtype) for shape in [(19, 37), (37, 11)])
     expected = a.astype(float) @ b.astype(float)
     # NVIDIA's tensor cores truncate each sum. Without the split, the error would be near 2.
-    slack = 1e-2 if (device, dtype) == ("cuda", np.float32) else 2e-3
+    slack = 5e-3 if (device, dtype) == ("cuda", np.float32) else 2e-3
     assert_allclose(product.on(device)(a, b), expected, 0, slack)
     if device == "numpy":
         inputs = [placeholder(name, x.shape, x.dtype) for name, x in (("a", a), ("b", b))]
