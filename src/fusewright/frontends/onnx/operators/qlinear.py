@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from fusewright.core.dtypes import F32, I32, U8
+from fusewright.core.dtypes import F32, I32, U8, HostArray
 from fusewright.core.errors import UnsupportedError
 from fusewright.core.extent import ceil_div
 from fusewright.frontends.onnx.operators import windows
@@ -165,17 +165,21 @@ def matmul_few_bits(
 ) -> Tensor:
     """The weights are widened to floats when the model is compiled."""
     blocks = ceil_div(K, block_size)
-    block = ops.arange(K) // block_size if groups is None else groups[:K]
-    weights = ops.astype(_unpacked(b.reshape(N, -1), bits)[:, :K], I32)
+
+    def spread(parameter: Tensor) -> HostArray:
+        if groups is None:
+            return parameter.known().repeat(min(block_size, K), 1)[:, :K]
+        return ops.take(parameter, groups[:K], 1).known()
+
+    # In NumPy and in place, since a decoder has billions of these.
+    weights = _unpacked(b.reshape(N, -1), bits).known()[:, :K].astype(F32)
     if zeros is None:
-        weights = weights - (1 << bits - 1)
+        weights -= 1 << bits - 1
     else:
         zeros = zeros.reshape(N, -1)
-        weights = weights - ops.take(
-            _unpacked(zeros, bits) if zeros.dtype == U8 else zeros, block, 1
-        )
-    weights = ops.astype(weights * ops.take(scales.reshape(N, blocks), block, 1), a.dtype)
-    y = a @ ops.constant(weights.known()).transpose()
+        weights -= spread(_unpacked(zeros, bits) if zeros.dtype == U8 else zeros)
+    weights *= spread(scales.reshape(N, blocks))
+    y = a @ ops.constant(weights.astype(a.dtype, copy=False)).transpose()
     return ops.astype(y if bias is None else y + bias, a.dtype)
 
 
