@@ -126,3 +126,18 @@ def test_a_four_bit_embedding(device, stored, zeros):
         kind = getattr(onnx.TensorProto, stored)
         model.graph.initializer.append(onnx.helper.make_tensor(name, kind, shape, data, raw=True))
     assert_matches(model, np.array([[4, 0], [-2, 1]]), device=device)
+
+
+def test_group_indices_go_with_four_bit_weights_only():
+    def model(bits):
+        call = f"com.microsoft.MatMulNBits<K=48, N=6, block_size=16, bits={bits}>(x, w, s, , g)"
+        return build(
+            f"(float[3,48] x) => (float[3,6] y) {{ y = {call} }}",
+            w=integers(np.uint8, 6, 3, 2 * bits),
+            s=random(6, 3),
+            g=np.arange(48, dtype=np.int32) % 3,
+        )
+
+    assert_matches(model(4), random(3, 48))
+    with pytest.raises(fw.UnsupportedError, match="4-bit"):
+        load(model(2)).run([random(3, 48)])

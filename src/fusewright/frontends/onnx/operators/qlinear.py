@@ -164,6 +164,8 @@ def matmul_few_bits(
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
     """The weights are widened to floats when the model is compiled."""
+    if groups is not None and bits != 4:
+        raise UnsupportedError("group indices need 4-bit weights")
     blocks = ceil_div(K, block_size)
 
     def spread(parameter: Tensor) -> HostArray:
