@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from fusewright.tuning import Tuner
 
 log = logging.getLogger("fusewright")
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,22 @@ def compile_traced(
         if tuner:
             program = tuner.compile(graph, traced.outline.hints, fixed)
         else:
-            program = compile_graph(graph, target, precision, fixed=fixed, emit=emit)
+            with _collecting_rarely():
+                program = compile_graph(graph, target, precision, fixed=fixed, emit=emit)
     log.info("building %d kernels", len(program.kernels))
     guards: dict[str, Guard] = {repr(g): g for g in (*traced.outline.guards, *recorded.values())}
     return replace(traced.outline, program=program, guards=tuple(guards.values()))
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Tracing makes millions of objects, and scanning them took a fifth of a compile."""
+    usual, *older = gc.get_threshold()
+    if not 0 < usual < _ALLOCATIONS_PER_COLLECTION:  # Another thread's compile may have raised it.
+        yield
+        return
+    try:
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, *older)
+        yield
+    finally:
+        gc.set_threshold(usual, *older)
