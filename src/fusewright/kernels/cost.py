@@ -32,24 +32,27 @@ class Work(NamedTuple):
     shared: float = 0  # Bytes.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cycles:
+    # Latency, along one thread.
+    start: float = 8.6
     instruction: float = 0.83
-    trip: float = 4.5e2
+    stall: float = 5.7
+    trip: float = 450
     barrier: float = 18
-    issue: float = 0.39  # For each instruction of a subgroup, on a multiprocessor.
+    # Throughput, of one multiprocessor.
+    workgroup: float = 9.3
+    subgroup: float = 1
+    issue: float = 0.39  # For each instruction of a subgroup.
     product: float = 2.4
     wavefront: float = 0.86
     byte: float = 0.016
     early_byte: float = 0.0043
-    workgroup: float = 9.3
-    memory: float = 1.8  # The share of the memory's time that nothing hides.
-    start: float = 8.6
-    stall: float = 5.7
+    # Plain factors.
+    memory: float = 1.8  # A kernel's time in memory, over that of a copy.
     packing: float = 0.89  # Compilers need fewer registers than are counted.
-    spill: float = 2
+    spill: float = 2  # Slowdown, for each share of registers over the limit.
     overlap: float = 1.3  # The norm that adds latency to throughput: 1 for none hidden.
-    warp: float = 1
 
 
 CYCLES = Cycles()
@@ -70,7 +73,7 @@ def busy_cycles(work: Work, threads: int, crowd: int, shared_capacity: int) -> f
     latency = work.instructions * c.instruction + work.stalls * c.stall + work.barriers * c.barrier
     latency += (work.trips - (waves == 1) * min(work.trips, 0.7)) * c.trip
     throughput = hypot(
-        work.instructions * threads / 32 * c.issue + c.workgroup + c.warp * threads / 32,
+        work.instructions * threads / 32 * c.issue + c.workgroup + c.subgroup * threads / 32,
         work.products * c.product,
         work.wavefronts * c.wavefront,
         work.fetched * c.byte + work.prefetched * (c.early_byte if waves == 1 else c.byte),
