@@ -62,11 +62,12 @@ def compile_graph(
     emit: Callable[..., Printed] = print_kernel,
 ) -> Program:
     """`fixed` gives symbols' values: the schedules stay the same, but extents print as literals."""
+    if target.is_serial:  # A CPU would have to convert every half that it broadcasts.
+        precision = "fp32"
     graph = split_global_pools(graph)
     if target.atoms and precision == "fp16":
         graph = regroup_stems(graph)
-    # A CPU gains nothing from halves: it would convert every operand that it broadcasts.
-    graph, halves = choose_precision(_with_own_results(graph), precision, not target.is_serial)
+    graph, halves = choose_precision(_with_own_results(graph), precision)
     order = topological_order(graph.results)
     updates = [new.inputs[0] for _, new in graph.state.values()]
     fusion = fuse(graph, target, forced=updates + regrouped_images(order))
@@ -75,7 +76,7 @@ def compile_graph(
     storage = {t: F16 if t in halves else t.dtype for t in fusion.stored}
     context = Context(
         target,
-        "fp32" if target.is_serial else precision,
+        precision,
         lambda t: _storage_of(t, fusion, halves),
         is_tuning=choose is not None,
     )

@@ -34,11 +34,9 @@ _BEYOND_HALF = (
 )
 
 
-def choose_precision(
-    graph: Graph, precision: Precision, halve_activations: bool
-) -> tuple[Graph, set[Tensor]]:
+def choose_precision(graph: Graph, precision: Precision) -> tuple[Graph, set[Tensor]]:
     """The graph with narrowed weights and range checks, and the tensors to store in half."""
-    lossy, results = precision == "fp16" and halve_activations, set(graph.results)
+    lossy, results = precision == "fp16", set(graph.results)
     narrowed = cache(partial(_narrow, lossy=lossy))
     new: dict[Tensor, Tensor] = {}
     bounds: dict[Tensor, float] = {}

@@ -69,7 +69,7 @@ class UnitSite:
 
     def kernel(self, name: str, workgroup: int | tuple[int, int, int], prefetch: int = 0) -> Writer:
         k = Writer(name, self.target, workgroup, prefetch)
-        self.tables.append(VariableTable(k, self.unit.groups, self.storage, self.errors))
+        self.tables.append(VariableTable(k, self.storage, self.errors))
         return k
 
     def source(self, tensor: Tensor) -> Source:

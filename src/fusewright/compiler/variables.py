@@ -57,12 +57,11 @@ class VariableTable:
     def __init__(
         self,
         k: Writer,
-        groups: Sequence[Group],
         storage: Mapping[Tensor, DType],
         errors: dict[str, int],
     ) -> None:
         """`storage` has the dtype of every stored tensor; `errors` numbers the failure messages."""
-        self.k, self.groups, self.storage, self.errors = k, groups, storage, errors
+        self.k, self.storage, self.errors = k, storage, errors
         self.arguments: dict[Memory, Tensor] = {}
         self.packings: list[Packing] = []
         self.packed_data: list[HostArray] = []

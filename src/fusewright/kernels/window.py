@@ -26,7 +26,7 @@ from fusewright.lang.writer import Writer
 @dataclass(frozen=True)
 class WindowPlan:
     width: int  # Channels of one thread.
-    run: int
+    run: int  # It divides the region's last axis.
     workers: tuple[int, int, int]  # Along taps, rows and channels.
     batch: int  # Taps in one pass of the loop.
     unrolled: bool  # Whether a thread's positions are unrolled too.
@@ -51,7 +51,7 @@ def window(k: Writer, site: Site, stage: Stage, layer: Layer, plan: WindowPlan) 
         if weight is not None and split == 1 and plan.batch >= passes:
             for tap in range(layer.taps):
                 weight(const(tap))  # Loaded here, they stay in registers over the rows.
-        for run in spread(k, first_row, down, -(-region.rows // plan.run), plan.unrolled):
+        for run in spread(k, first_row, down, region.rows // plan.run, plan.unrolled):
             rows = [run * plan.run + offset for offset in range(plan.run)]
             totals = _totals(k, stage, layer, plan, weight, rows, columns, part)
             valid = (part < split) & (vector < vectors)
@@ -79,12 +79,9 @@ def _totals(
     channel = region.channel + columns
     valid = (channel < region.channel_end) & (columns < region.channels)
     source = channel // (layer.channels // layer.x.shape[-1])
-    if region.size[-1] % plan.run == 0:
-        last = -(-region.rows // plan.run) - 1
-        *outer, x = region.position(maths.minimum(rows[0] // plan.run, last) * plan.run)
-        positions = [[*outer, x + offset] for offset in range(plan.run)]
-    else:
-        positions = [region.position(row) for row in rows]
+    last = region.rows // plan.run - 1
+    *outer, x = region.position(maths.minimum(rows[0] // plan.run, last) * plan.run)
+    positions = [[*outer, x + offset] for offset in range(plan.run)]
     if layer.kind == "copy":
         return [stage.fetch(position, (), source, valid) for position in positions]
     start = const(layer.fill if layer.kind == "max" else 0, dtype)
